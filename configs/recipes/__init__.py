@@ -1,0 +1,1 @@
+"""One compression recipe for each precision."""

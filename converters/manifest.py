@@ -1,0 +1,87 @@
+"""The record of a converted model. These structs are the stored format: change them only with FORMAT."""
+
+import hashlib
+from pathlib import Path
+
+import msgspec
+
+from ovserve.converters.recipe import Recipe
+from ovserve.graphs.errors import ModelError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+CONFIG = "config.json"
+TEMPLATE = "chat_template.jinja"
+TOKENIZER = "openvino_tokenizer.xml"
+DETOKENIZER = "openvino_detokenizer.xml"
+
+# The tokenizer IR deletes this text just after it looks for control tokens. Inside one, it makes it plain text.
+LITERAL_MARK = "{ovserve:text}"
+
+
+class File(msgspec.Struct, frozen=True):
+    size: int
+    sha256: str
+
+
+class AddedToken(msgspec.Struct, frozen=True):
+    id: int
+    text: str
+    special: bool
+
+
+class Vocabulary(msgspec.Struct, frozen=True):
+    size: int  # the model's rows past this are padding
+    added: list[AddedToken]
+    prompt_prefix: list[int]  # what the tokenizer puts before a plain prompt
+    end_tokens: list[int]
+    template_variables: dict[str, str]
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    source: str
+    revision: str
+    precision: str
+    recipe: Recipe
+    layer_stages: list[tuple[int, int]]  # the first layer of each, and the one after its last
+    rescoring_stage: str | None  # the stage whose 8-bit rows refine a 4-bit head
+    vocabulary: Vocabulary
+    sampling: dict[str, int | float]
+    files: dict[str, File]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1))
+
+    def check_files(self, folder: Path) -> None:
+        """Sizes only: hashing would read the whole model at every load."""
+        for name, file in self.files.items():
+            if not (folder / name).is_file() or (folder / name).stat().st_size != file.size:
+                raise ModelError(f"{folder / name} is missing or truncated; pull the model again.")
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        text = (folder / MANIFEST).read_bytes()
+        if (version := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
+            raise ModelError(f"{folder} is in format {version}, and this ovserve reads up to {FORMAT}; upgrade it.")
+        return msgspec.json.decode(text, type=Manifest)
+    except (OSError, msgspec.DecodeError) as error:
+        raise ModelError(f"{folder / MANIFEST} can't be read: {error}.") from error
+
+
+def stage_name(layers: tuple[int, int]) -> str:
+    return f"layers_{layers[0]:03}"
+
+
+def describe_file(path: Path) -> File:
+    with path.open("rb") as file:
+        return File(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())

@@ -1,0 +1,76 @@
+"""What a checkpoint says about its text: special tokens, the chat template and sampling defaults."""
+
+from typing import Any
+
+import msgspec
+
+from ovserve.converters.manifest import CONFIG, TEMPLATE, AddedToken, Vocabulary
+from ovserve.converters.source import Source
+from ovserve.graphs.errors import ModelError
+
+TOKENIZER_JSON = "tokenizer.json"
+# Configs often name only one of the tokens that end a reply.
+_END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>")
+_TEMPLATE_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+class _Generation(msgspec.Struct):
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+
+
+def read_vocabulary(source: Source) -> Vocabulary:
+    tokenizer = source.read_json(TOKENIZER_JSON)
+    settings = source.read_json("tokenizer_config.json", optional=True)
+    config = source.read_json(CONFIG)
+    try:
+        added = [AddedToken(token["id"], token["content"], token["special"]) for token in tokenizer["added_tokens"]]
+        size = max([len(tokenizer["model"]["vocab"]), *(token.id + 1 for token in added)])
+        prefix = _prompt_prefix(tokenizer.get("post_processor") or {})
+    except (KeyError, TypeError) as error:
+        raise ModelError(f"{TOKENIZER_JSON} of {source.name} is not a tokenizer's definition.") from error
+
+    variables = {name: _token_text(settings[name]) for name in _TEMPLATE_TOKENS if settings.get(name)}
+    ends = {token.id for token in added if token.text in (*_END_TOKENS, variables.get("eos_token"))}
+    for holder in (config, config.get("text_config", {}), source.read_json("generation_config.json", optional=True)):
+        named = holder.get("eos_token_id")
+        ends.update(token for token in (named if isinstance(named, list) else [named]) if isinstance(token, int))
+    return Vocabulary(size, added, prefix, sorted(ends), variables)
+
+
+def read_template(source: Source) -> str | None:
+    if source.find(TEMPLATE):
+        return source.read_text(TEMPLATE)
+    template = source.read_json("tokenizer_config.json", optional=True).get("chat_template")
+    if isinstance(template, list):
+        return next((named["template"] for named in template if named["name"] == "default"), None)
+    return template
+
+
+def read_sampling(source: Source) -> dict[str, int | float]:
+    try:
+        generation = msgspec.convert(source.read_json("generation_config.json", optional=True), _Generation)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"generation_config.json of {source.name} is not valid: {error}.") from error
+    sampling = {name: value for name, value in msgspec.structs.asdict(generation).items() if value is not None}
+    if not sampling.pop("do_sample", True):
+        sampling["temperature"] = 0.0
+    return sampling
+
+
+def _token_text(token: str | dict[str, Any]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _prompt_prefix(processor: dict[str, Any]) -> list[int]:
+    prefix = [token for inner in processor.get("processors", []) for token in _prompt_prefix(inner)]
+    for piece in processor.get("single", []):
+        if "SpecialToken" not in piece:
+            break
+        prefix += processor["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
+    return prefix

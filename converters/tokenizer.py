@@ -1,0 +1,62 @@
+"""Makes the tokenizer and detokenizer IR from `tokenizer.json`.
+
+It runs as a process of its own, beside the weights' conversion. That also keeps transformers out of a server.
+"""
+
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ovserve.converters.manifest import DETOKENIZER, LITERAL_MARK, TOKENIZER
+from ovserve.converters.saving import save_ir
+from ovserve.graphs.errors import ModelError
+
+
+@contextmanager
+def converting_tokenizer(definition: Path, folder: Path) -> Iterator[None]:
+    """Convert while the body runs, and wait for the result after it."""
+    command = [sys.executable, "-P", "-m", __name__, str(definition), str(folder)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield
+            _, errors = process.communicate()
+        finally:
+            process.kill()
+    if process.returncode:
+        reason = errors.strip().rpartition("\n")[2] or f"exit status {process.returncode}"
+        raise ModelError(f"The tokenizer can't be converted: {reason.rstrip('.')}.")
+
+
+def _convert(definition: Path, folder: Path) -> None:
+    sys.modules["torch"] = None  # type: ignore[assignment]  # if installed, it would only slow the import
+    from openvino_tokenizers.constants import UTF8ReplaceMode
+    from openvino_tokenizers.hf_parser import convert_fast_tokenizer
+    from openvino_tokenizers.utils import TokenzierConversionParams
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    settings = json.loads(definition.read_text(encoding="utf-8-sig"))
+    normalizer = settings.get("normalizer")
+    steps = normalizer.get("normalizers", [normalizer]) if normalizer else []
+    unmark = {"type": "Replace", "pattern": {"Regex": re.escape(LITERAL_MARK)}, "content": ""}
+    settings |= {"normalizer": {"type": "Sequence", "normalizers": [unmark, *steps]}, "truncation": None, "padding": None}
+
+    # Loading by `tokenizer_class` would replace the file's own split pattern with an older one.
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(settings)))
+    options = TokenzierConversionParams(
+        with_detokenizer=True,
+        add_special_tokens=False,
+        clean_up_tokenization_spaces=False,
+        # A token may hold part of a character, and streaming needs those bytes.
+        utf8_replace_mode=UTF8ReplaceMode.DISABLE,
+    )
+    for model, name in zip(convert_fast_tokenizer(tokenizer, options), (TOKENIZER, DETOKENIZER), strict=True):
+        save_ir(model, folder / name)
+
+
+if __name__ == "__main__":
+    _convert(*map(Path, sys.argv[1:]))

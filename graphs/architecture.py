@@ -1,0 +1,62 @@
+"""The sizes and switches that tell one decoder from another."""
+
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Meta, Struct
+
+Size = Annotated[int, Meta(gt=0)]
+LayerKind = Literal["full_attention", "linear_attention"]
+
+
+class Attention(Struct, frozen=True):
+    heads: Size
+    key_heads: Size
+    size: Size
+    frequencies: tuple[float, ...]  # radians for each position, one for each pair that RoPE turns
+    rotary_gain: float = 1.0
+    normalised: bool = False  # queries and keys have an RMS norm
+    gated: bool = False
+
+    def angles(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Cosines and sines, [tokens, pairs]. A device's float16 can't hold a position above 2,048."""
+        radians = positions.astype(np.float32)[:, None] * np.array(self.frequencies, np.float32)
+        return np.cos(radians) * self.rotary_gain, np.sin(radians) * self.rotary_gain
+
+
+class DeltaNet(Struct, frozen=True):
+    key_heads: Size
+    value_heads: Size
+    key_size: Size
+    value_size: Size
+    taps: Size
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_width + self.value_width
+
+
+class Architecture(Struct, frozen=True):
+    family: str
+    vocabulary: Size
+    hidden: Size
+    intermediate: Size
+    layers: tuple[LayerKind, ...]
+    epsilon: float
+    context: Size
+    tied: bool
+    attention: Attention
+    delta_net: DeltaNet | None = None
+    biased: tuple[str, ...] = ()  # the projections that have a bias
+    zero_centred_norms: bool = False  # the checkpoint's norms scale by 1 + weight
+
+    def count(self, kind: LayerKind) -> int:
+        return self.layers.count(kind)

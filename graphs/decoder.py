@@ -1,0 +1,74 @@
+"""The decoder that every family shares, written once against `Form`."""
+
+from typing import TypeVar
+
+from ovserve.graphs.architecture import Architecture
+from ovserve.graphs.forms.form import DeltaNetWeights, Form
+from ovserve.graphs.weights import Weights
+
+T = TypeVar("T")
+
+
+class Decoder:
+    def __init__(self, architecture: Architecture, weights: Weights) -> None:
+        self._model = architecture
+        self._weights = weights
+
+    def layers(self, form: Form[T], hidden: T, indices: range) -> T:
+        for index in indices:
+            name = f"layers.{index}"
+            mixer = self._attention if self._model.layers[index] == "full_attention" else self._delta_net
+            hidden = mixer(form, hidden, self._norm(form, hidden, f"{name}.input_layernorm"), index)
+            hidden = self._mlp(form, hidden, self._norm(form, hidden, f"{name}.post_attention_layernorm"), index)
+        return hidden
+
+    def head(self, form: Form[T], hidden: T) -> tuple[T, T]:
+        """The final hidden state, and the scores of the vocabulary."""
+        final = self._norm(form, hidden, "norm")
+        return final, self._project(form, final, "head", self._model.vocabulary, self._model.hidden)
+
+    def _attention(self, form: Form[T], hidden: T, x: T, index: int) -> T:
+        name, shape, width = f"layers.{index}.self_attn", self._model.attention, self._model.hidden
+        query_width, key_width = shape.heads * shape.size, shape.key_heads * shape.size
+        queries = self._project(form, x, f"{name}.q_proj", query_width, width)
+        keys = self._project(form, x, f"{name}.k_proj", key_width, width)
+        values = self._project(form, x, f"{name}.v_proj", key_width, width)
+        if shape.normalised:
+            queries = self._norm(form, queries, f"{name}.q_norm", shape.size)
+            keys = self._norm(form, keys, f"{name}.k_norm", shape.size)
+        mixed = form.attention(form.rotate(queries), form.rotate(keys), values, index)
+        if shape.gated:
+            mixed = form.gate(mixed, self._project(form, x, f"{name}.output_gate", query_width, width), silu=False)
+        return self._project(form, mixed, f"{name}.o_proj", width, query_width, hidden)
+
+    def _delta_net(self, form: Form[T], hidden: T, x: T, index: int) -> T:
+        name, shape, width = f"layers.{index}.linear_attn", self._model.delta_net, self._model.hidden
+        assert shape is not None
+        mixed = form.delta_net(
+            self._project(form, x, f"{name}.in_proj_qkv", shape.channels, width),
+            self._project(form, x, f"{name}.in_proj_z", shape.value_width, width),
+            self._project(form, x, f"{name}.in_proj_ab", 2 * shape.value_heads, width),
+            DeltaNetWeights(
+                convolution=self._weights.floats(f"{name}.conv1d", (shape.channels, 1, shape.taps)),
+                decay_rate=self._weights.floats(f"{name}.decay_rate", (shape.value_heads,)),
+                decay_bias=self._weights.floats(f"{name}.dt_bias", (shape.value_heads,)),
+                gain=self._weights.floats(f"{name}.norm", (shape.value_size,)),
+            ),
+            index,
+        )
+        return self._project(form, mixed, f"{name}.out_proj", width, shape.value_width, hidden)
+
+    def _mlp(self, form: Form[T], hidden: T, x: T, index: int) -> T:
+        name, inner, width = f"layers.{index}.mlp", self._model.intermediate, self._model.hidden
+        gates = self._project(form, x, f"{name}.gate_proj", inner, width)
+        values = form.gate(self._project(form, x, f"{name}.up_proj", inner, width), gates, silu=True)
+        return self._project(form, values, f"{name}.down_proj", width, inner, hidden)
+
+    def _norm(self, form: Form[T], x: T, name: str, size: int | None = None) -> T:
+        return form.rms_norm(x, self._weights.floats(name, (size or self._model.hidden,)))
+
+    def _project(self, form: Form[T], x: T, name: str, rows: int, columns: int, residual: T | None = None) -> T:
+        result = form.linear(x, self._weights.matrix(name, rows, columns), residual)
+        if name.rpartition(".")[2] in self._model.biased:
+            return form.add_bias(result, self._weights.floats(f"{name}.bias", (rows,)))
+        return result

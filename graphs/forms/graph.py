@@ -1,0 +1,126 @@
+"""What the forms that are OpenVINO graphs share: all but the two ways of mixing tokens."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from ovserve.graphs import constants
+from ovserve.graphs.architecture import Architecture, DeltaNet
+from ovserve.graphs.forms.form import DeltaNetWeights
+from ovserve.graphs.runtime import ops, ov
+from ovserve.graphs.weights import Matrix, Tensor
+
+f32 = np.float32
+L2_EPSILON = 1e-6
+
+
+def ints(*values: int) -> np.ndarray:
+    return np.array(values, np.int64)
+
+
+def reshape(x: ov.Output, *shape: int) -> ov.Output:
+    """A 0 keeps that dimension."""
+    return ops.reshape(x, ints(*shape), True).output(0)
+
+
+def split(x: ov.Output, *widths: int) -> list[ov.Output]:
+    return ops.variadic_split(x, np.int64(-1), ints(*widths)).outputs()
+
+
+def width(x: ov.Output) -> int:
+    return x.partial_shape[-1].get_length()
+
+
+def swish(x: ov.Output) -> ov.Output:
+    # `ops.swish` adds a second input, which OpenVINO's fusions don't match.
+    return ov.utils.node_factory.NodeFactory("opset4").create("Swish", [x], {}).output(0)
+
+
+class GraphForm(ABC):
+    def __init__(self, architecture: Architecture) -> None:
+        self._model = architecture
+        self._inputs: dict[str, ov.op.Parameter] = {}
+        self._outputs: dict[str, ov.Output] = {}
+
+    def input(self, name: str, shape: Sequence[int], element: ov.Type = ov.Type.f32) -> ov.Output:
+        """The input of this name, made on first use. -1 is a dynamic dimension."""
+        if name not in self._inputs:
+            self._inputs[name] = ops.parameter(list(shape), element, name=name)
+            self._inputs[name].output(0).set_names({name})
+        return self._inputs[name].output(0)
+
+    def hidden(self) -> ov.Output:
+        return self.input("hidden", [-1, self._model.hidden])
+
+    def finish(self, name: str, **outputs: ov.Output) -> ov.Model:
+        outputs |= self._outputs
+        for output_name, output in outputs.items():
+            output.add_names({output_name})
+        return ov.Model([ops.result(output) for output in outputs.values()], list(self._inputs.values()), name)
+
+    def linear(self, x: ov.Output, matrix: Matrix, residual: ov.Output | None) -> ov.Output:
+        product = ops.matmul(x, constants.matrix(matrix), False, True)
+        return (product if residual is None else ops.add(residual, product)).output(0)
+
+    def add_bias(self, x: ov.Output, bias: Tensor) -> ov.Output:
+        return ops.add(x, constants.tensor(bias)).output(0)
+
+    def rms_norm(self, x: ov.Output, gain: Tensor) -> ov.Output:
+        size, whole = len(gain.values), width(x)
+        heads = x if size == whole else reshape(x, 0, whole // size, size)
+        mean_square = ops.reduce_mean(ops.power(heads, f32(2)), ints(-1), True)
+        scale = ops.power(ops.sqrt(ops.add(mean_square, f32(self._model.epsilon))), f32(-1))
+        normalised = ops.multiply(constants.tensor(gain), ops.multiply(heads, scale)).output(0)
+        return normalised if size == whole else reshape(normalised, 0, whole)
+
+    def rotate(self, x: ov.Output) -> ov.Output:
+        size, pairs = self._model.attention.size, len(self._model.attention.frequencies)
+        cos, sin = (reshape(self.input(name, [-1, pairs]), 0, 1, pairs) for name in ("cos", "sin"))
+        widths = [count for count in (pairs, pairs, size - 2 * pairs) if count]
+        low, high, *unturned = split(reshape(x, 0, width(x) // size, size), *widths)
+        turned_low = ops.subtract(ops.multiply(low, cos), ops.multiply(high, sin))
+        turned_high = ops.add(ops.multiply(high, cos), ops.multiply(low, sin))
+        return reshape(ops.concat([turned_low, turned_high, *unturned], -1), 0, width(x))
+
+    def gate(self, x: ov.Output, gates: ov.Output, *, silu: bool) -> ov.Output:
+        return ops.multiply(swish(gates) if silu else ops.sigmoid(gates), x).output(0)
+
+    def delta_net(
+        self, qkv: ov.Output, z: ov.Output, rates: ov.Output, weights: DeltaNetWeights, layer: int
+    ) -> ov.Output:
+        shape = self._model.delta_net
+        assert shape is not None
+        mixed = swish(self._convolve(qkv, constants.tensor(weights.convolution), shape, layer))
+        queries, keys, values = split(mixed, shape.key_width, shape.key_width, shape.value_width)
+        a, b = split(rates, shape.value_heads, shape.value_heads)
+        rate = ops.softplus(ops.add(a, constants.tensor(weights.decay_bias)))
+        outputs = self._delta_rule(
+            reshape(queries, 0, shape.key_heads, shape.key_size),
+            reshape(keys, 0, shape.key_heads, shape.key_size),
+            reshape(values, 0, shape.value_heads, shape.value_size),
+            ops.multiply(rate, constants.tensor(weights.decay_rate)).output(0),
+            ops.sigmoid(b).output(0),
+            shape,
+            layer,
+        )
+        return self.gate(self.rms_norm(reshape(outputs, 0, shape.value_width), weights.gain), z, silu=True)
+
+    @abstractmethod
+    def attention(self, queries: ov.Output, keys: ov.Output, values: ov.Output, layer: int) -> ov.Output: ...
+
+    @abstractmethod
+    def _convolve(self, x: ov.Output, weights: ov.Output, shape: DeltaNet, layer: int) -> ov.Output: ...
+
+    @abstractmethod
+    def _delta_rule(
+        self,
+        queries: ov.Output,
+        keys: ov.Output,
+        values: ov.Output,
+        log_decay: ov.Output,
+        beta: ov.Output,
+        shape: DeltaNet,
+        layer: int,
+    ) -> ov.Output:
+        """Queries and keys arrive before their L2 norms."""

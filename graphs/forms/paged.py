@@ -1,0 +1,91 @@
+"""The form for GPUs, and for CPUs that the kernels don't cover: OpenVINO's paged ops.
+
+These ops are private to OpenVINO, and only this module touches them.
+"""
+
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from ovserve.graphs.architecture import DeltaNet
+from ovserve.graphs.forms.graph import L2_EPSILON, GraphForm, width
+from ovserve.graphs.runtime import ops, ov
+
+# Inputs that hold caches are named `KIND.LAYER`. The plugin picks their type and layout when it compiles.
+KV_CACHES = ("key_cache", "value_cache")
+STATE_TABLES = ("conv_state_table", "gated_delta_state_table")
+
+# The inputs of PagedAttention after `max_context_len` are for features that we don't use:
+# score aggregation, cache rotation, XAttention, sinks, adaptive eviction, token types and query bias.
+_NO_INTS, _NO_FLOATS, _ZERO = (ov.Type.i32, [0]), (ov.Type.f32, [0]), (ov.Type.i32, [])
+_UNUSED_INPUTS = [
+    *(_NO_INTS, _NO_INTS, _NO_INTS, _NO_FLOATS, _NO_FLOATS, _ZERO, _ZERO, (ov.Type.f32, [0, 0, 0, 0])),
+    *(_ZERO, _NO_INTS, _NO_INTS, _NO_INTS, _NO_INTS, (ov.Type.u8, [0]), _NO_INTS),
+]
+
+
+def _neutral(element: ov.Type, shape: list[int]) -> ov.Output:
+    return ov.op.Constant(element, ov.Shape(shape), [] if shape else [0]).output(0)
+
+
+@cache
+def _plugin_ops() -> ov.utils.node_factory.NodeFactory:
+    """The recurrent ops are in no opset, but the CPU plugin exports them as extensions."""
+    factory = ov.utils.node_factory.NodeFactory()
+    factory.add_extension(str(next((Path(ov.__file__).parent / "libs").glob("*openvino_*_cpu_plugin*"))))
+    return factory
+
+
+class PagedForm(GraphForm):
+    def pick(self, hidden: ov.Output) -> ov.Output:
+        return ops.gather(hidden, self._indices("picked"), np.int64(0)).output(0)
+
+    def attention(self, queries: ov.Output, keys: ov.Output, values: ov.Output, layer: int) -> ov.Output:
+        shape = self._model.attention
+        node = ov.op._PagedAttentionExtension(
+            [
+                queries,
+                keys,
+                values,
+                *(self.input(f"{kind}.{layer}", [-1] * 4, ov.Type.dynamic) for kind in KV_CACHES),
+                *map(self._indices, ("past", "begins", "blocks", "block_begins")),
+                ops.constant(np.float32(shape.size**-0.5)).output(0),
+                _neutral(*_ZERO),  # no sliding window
+                _neutral(*_NO_FLOATS),  # no ALiBi
+                self.input("longest", [], ov.Type.i32),
+                *(_neutral(*unused) for unused in _UNUSED_INPUTS),
+            ]
+        )
+        for kind in "kv":
+            node.get_rt_info()[f"num_{kind}_heads"] = shape.key_heads
+            node.get_rt_info()[f"{kind}_head_size"] = shape.size
+        return node.output(0)
+
+    def _convolve(self, x: ov.Output, weights: ov.Output, shape: DeltaNet, layer: int) -> ov.Output:
+        table = self.input(f"{STATE_TABLES[0]}.{layer}", [-1, shape.channels, shape.taps], ov.Type.dynamic)
+        no_bias = ops.constant(np.zeros(width(x), np.float32))
+        return _plugin_ops().create("PagedCausalConv1D", [x, table, weights, no_bias, *self._rows()], {}).output(0)
+
+    def _delta_rule(
+        self,
+        queries: ov.Output,
+        keys: ov.Output,
+        values: ov.Output,
+        log_decay: ov.Output,
+        beta: ov.Output,
+        shape: DeltaNet,
+        layer: int,
+    ) -> ov.Output:
+        # With a fixed type here, the plugin would convert the table and update only its copy.
+        table_shape = [-1, shape.value_heads, shape.value_size, shape.key_size]
+        table = self.input(f"{STATE_TABLES[1]}.{layer}", table_shape, ov.Type.dynamic)
+        inputs = [queries, keys, values, table, log_decay, beta, *self._rows()]
+        norms = {"use_qk_l2norm": True, "q_l2_norm_eps": L2_EPSILON, "k_l2_norm_eps": L2_EPSILON}
+        return _plugin_ops().create("PagedGatedDeltaNet", inputs, norms).output(0)
+
+    def _indices(self, name: str) -> ov.Output:
+        return self.input(name, [-1], ov.Type.i32)
+
+    def _rows(self) -> list[ov.Output]:
+        return [self._indices(name) for name in ("begins", "rows", "row_begins", "past", "intervals")]

@@ -1,0 +1,44 @@
+"""Arrays whose pages cost nothing until they are written."""
+
+import contextlib
+import math
+import mmap
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+_MAP_NORESERVE = 0x4000
+
+
+def reserve(shape: tuple[int, ...], dtype: DTypeLike, *, huge_pages: bool = False) -> np.ndarray:
+    """Page-aligned zeros. Huge pages speed up streaming, and suit arrays that fill from the start."""
+    count = math.prod(shape)
+    size = max(count * np.dtype(dtype).itemsize, 1)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        with contextlib.suppress(OSError):  # a kernel built without huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    else:
+        pages = mmap.mmap(-1, size)
+    return np.frombuffer(pages, dtype, count).reshape(shape)
+
+
+class Arena:
+    """Hands out small arrays from large ones, so that they too lie on huge pages."""
+
+    _CHUNK = 256 << 20
+    _ALIGNMENT = 64
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._free):
+            self._free = reserve((max(size, self._CHUNK),), np.uint8, huge_pages=True)
+        taken, self._free = self._free[:size], self._free[round_up(size, self._ALIGNMENT) :]
+        return taken.view(dtype).reshape(shape)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

@@ -1,0 +1,148 @@
+"""A list of kernel calls that a team of threads runs without returning to Python.
+
+A kernel is `kernel(first, last, scratch, *arguments)` and does jobs `first` to `last` of its call.
+Threads claim jobs until none is left, then wait for the call to finish. No thread has a fixed share,
+so a slow core or a late thread delays nobody, and one thread alone can do everything.
+"""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from llvmlite import ir
+from numba.core import types
+
+from ovserve.graphs.kernels.compiler import Bytes, Kernel, Longs, at, callable_kernel
+from ovserve.graphs.kernels.emitter import I32, I64, Emitter, Value, emitted
+from ovserve.graphs.kernels.memory import reserve
+
+_MAX_ARGUMENTS = 20
+_COUNTER_STRIDE = 16  # two cache lines for each call, one for each of its counters
+_SPINS_BEFORE_YIELD = 200
+_SCRATCH_BYTES = 64 << 20
+
+
+class Team:
+    """The caller and `threads - 1` helpers, each with its own scratch memory."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.helpers = ThreadPoolExecutor(max(threads - 1, 1), "ovserve-kernel")
+        self.scratch = reserve((threads, _SCRATCH_BYTES), np.uint8)
+
+    def close(self) -> None:
+        self.helpers.shutdown()
+
+
+@dataclass(frozen=True)
+class Count:
+    """A size that changes with each step. Kernels get its address."""
+
+    sizes: np.ndarray
+    index: int
+
+    def set(self, value: int) -> None:
+        self.sizes[self.index] = value
+
+
+class Program:
+    _MAX_COUNTS = 16
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._sizes = np.zeros(self._MAX_COUNTS, np.int64)
+        self._counts = 0
+        self._calls: list[list[int]] = []
+        self._jobs: list[tuple[int, int]] = []
+        self._arrays: list[np.ndarray] = []  # the calls hold only their addresses
+        self._tables: tuple[np.ndarray, np.ndarray] | None = None
+
+    def count(self) -> Count:
+        self._counts += 1
+        return Count(self._sizes, self._counts - 1)
+
+    def add(self, function: Kernel, count: Count, jobs_each: int, *arguments: np.ndarray | Count | int) -> None:
+        """Append a call that has `count * jobs_each` jobs."""
+        expected = len(function.ctypes.argtypes) - 3
+        if len(arguments) != expected or expected > _MAX_ARGUMENTS:
+            raise TypeError(f"{function.__name__} takes {expected} arguments, got {len(arguments)}")
+        words = [self._word(argument) for argument in arguments]
+        self._calls.append([function.address, *words, *[0] * (_MAX_ARGUMENTS - len(words))])
+        self._jobs.append((count.index, jobs_each))
+        self._tables = None
+
+    def run(self) -> None:
+        if self._tables is None:
+            self._tables = np.array(self._calls, np.int64), np.array(self._jobs, np.int64).T.copy()
+        calls, (count_indices, jobs_each) = self._tables
+        jobs = self._sizes[count_indices] * jobs_each
+        # The counters are new for each run, so a helper that wakes after the end finds nothing to do.
+        counters = np.zeros((len(calls), _COUNTER_STRIDE), np.int64)
+        work, team = _work(), self._team
+
+        def join(thread: int) -> None:
+            work(calls, len(calls), jobs, counters, team.scratch[thread], team.threads)
+
+        for thread in range(1, team.threads):
+            team.helpers.submit(join, thread)
+        join(0)
+
+    def _word(self, argument: np.ndarray | Count | int) -> int:
+        if isinstance(argument, Count):
+            argument = argument.sizes[argument.index :]
+        if isinstance(argument, np.ndarray):
+            self._arrays.append(argument)
+            return argument.ctypes.data
+        return argument
+
+
+@emitted(types.int64)
+def _fetch_add(e: Emitter, counter: Value, amount: Value) -> Value:
+    return Value(e, e.builder.atomic_rmw("add", counter.view(I64.as_pointer()).raw, amount.raw, "acq_rel"))
+
+
+@emitted(types.int64)
+def _read(e: Emitter, counter: Value) -> Value:
+    return Value(e, e.builder.load_atomic(counter.view(I64.as_pointer()).raw, "acquire", 8))
+
+
+@emitted()
+def _wait(e: Emitter, spins: Value) -> None:
+    e.call("llvm.x86.sse2.pause", ir.VoidType())
+    # The thread that holds the last job may be waiting for this core.
+    with e.when(spins, ">", _SPINS_BEFORE_YIELD):
+        e.call("SwitchToThread" if sys.platform == "win32" else "sched_yield", I32)
+
+
+@emitted()
+def _call(e: Emitter, call: Value, first: Value, last: Value, scratch: Value) -> None:
+    # On x86-64 pointers travel as integers do, and a function ignores arguments past its own.
+    address, *words = [(call + 8 * index).load(I64) for index in range(1 + _MAX_ARGUMENTS)]
+    arguments = [value.raw for value in (first, last, scratch, *words)]
+    signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    e.builder.call(e.builder.inttoptr(address.raw, signature.as_pointer()), arguments)
+
+
+@cache
+def _work() -> Kernel:
+    def work(calls: Longs, call_count: int, jobs: Longs, counters: Longs, scratch: Bytes, threads: int) -> None:
+        for index in range(call_count):
+            total = jobs[index]
+            claimed = at(counters, index * _COUNTER_STRIDE)
+            finished = at(claimed, _COUNTER_STRIDE // 2)
+            while _read(claimed) < total:
+                # Long runs stream well; short ones at the end let the threads finish together.
+                size = max(1, (total - _read(claimed)) // (2 * threads))
+                first = _fetch_add(claimed, size)
+                last = min(first + size, total)
+                if first < last:
+                    _call(at(calls, index * (1 + _MAX_ARGUMENTS)), first, last, scratch)
+                    _fetch_add(finished, last - first)
+            spins = 0
+            while _read(finished) < total:
+                _wait(spins)
+                spins += 1
+
+    return callable_kernel(work)

@@ -1,0 +1,86 @@
+"""Kernels that treat each token's row alone. Each has one job for each row."""
+
+from functools import cache
+
+import numpy as np
+
+from ovserve.graphs.kernels.compiler import Bytes, Floats, Ints, Kernel, at, kernel
+from ovserve.graphs.kernels.scalar import copy, f32, sigmoid, sum_of_squares
+
+
+@cache
+def rms_norm(epsilon: float) -> Kernel:
+    def rms_norm(
+        first: int, last: int, _scratch: Bytes, x: Floats, stride: int, heads: int, size: int, gain: Floats, out: Floats
+    ) -> None:
+        for row in range(first, last):
+            for head in range(heads):
+                source, target = at(x, row * stride + head * size), at(out, row * stride + head * size)
+                scale = f32(1) / np.sqrt(sum_of_squares(source, size) / f32(size) + f32(epsilon))
+                for i in range(size):
+                    target[i] = source[i] * scale * gain[i]
+
+    return kernel(rms_norm)
+
+
+@cache
+def rotate() -> Kernel:
+    """RoPE, in place: element i of each head turns with element i + half."""
+
+    def rotate(
+        first: int,
+        last: int,
+        _scratch: Bytes,
+        x: Floats,
+        stride: int,
+        heads: int,
+        size: int,
+        half: int,
+        cos: Floats,
+        sin: Floats,
+    ) -> None:
+        for row in range(first, last):
+            row_cos, row_sin = at(cos, row * half), at(sin, row * half)
+            for head in range(heads):
+                low = at(x, row * stride + head * size)
+                high = at(low, half)
+                for i in range(half):
+                    a, b = low[i], high[i]
+                    low[i] = a * row_cos[i] - b * row_sin[i]
+                    high[i] = b * row_cos[i] + a * row_sin[i]
+
+    return kernel(rotate)
+
+
+@cache
+def gate(silu: bool) -> Kernel:
+    """In place: x *= sigmoid(gates), or x *= silu(gates)."""
+
+    def gate(first: int, last: int, _scratch: Bytes, x: Floats, gates: Floats, stride: int, width: int) -> None:
+        for row in range(first, last):
+            values, row_gates = at(x, row * stride), at(gates, row * stride)
+            for i in range(width):
+                g = row_gates[i]
+                values[i] *= sigmoid(g) * g if silu else sigmoid(g)
+
+    return kernel(gate)
+
+
+@cache
+def add_bias() -> Kernel:
+    def add_bias(first: int, last: int, _scratch: Bytes, x: Floats, stride: int, width: int, bias: Floats) -> None:
+        for row in range(first, last):
+            values = at(x, row * stride)
+            for i in range(width):
+                values[i] += bias[i]
+
+    return kernel(add_bias)
+
+
+@cache
+def gather() -> Kernel:
+    def gather(first: int, last: int, _scratch: Bytes, x: Floats, stride: int, rows: Ints, out: Floats) -> None:
+        for row in range(first, last):
+            copy(at(x, rows[row] * stride), at(out, row * stride), stride)
+
+    return kernel(gather)
