@@ -35,6 +35,7 @@ class Vocabulary(msgspec.Struct, frozen=True):
     added: list[AddedToken]
     prompt_prefix: list[int]  # what the tokenizer puts before a plain prompt
     end_tokens: list[int]
+    composes: bool  # the tokenizer brings text to Unicode's NFC
     template_variables: dict[str, str]
 
 

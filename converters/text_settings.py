@@ -6,6 +6,7 @@ import msgspec
 
 from ovserve.converters.manifest import CONFIG, TEMPLATE, AddedToken, Vocabulary
 from ovserve.converters.source import Source
+from ovserve.converters.tokenizer import steps
 from ovserve.graphs.errors import ModelError
 
 TOKENIZER_JSON = "tokenizer.json"
@@ -31,6 +32,7 @@ def read_vocabulary(source: Source) -> Vocabulary:
     try:
         added = [AddedToken(token["id"], token["content"], token["special"]) for token in tokenizer["added_tokens"]]
         size = max([len(tokenizer["model"]["vocab"]), *(token.id + 1 for token in added)])
+        composes = any(step["type"] == "NFC" for step in steps(tokenizer, "normalizer"))
         prefix = _prompt_prefix(tokenizer.get("post_processor") or {})
     except (KeyError, TypeError) as error:
         raise ModelError(f"{TOKENIZER_JSON} of {source.name} is not a tokenizer's definition.") from error
@@ -40,7 +42,7 @@ def read_vocabulary(source: Source) -> Vocabulary:
     for holder in (config, config.get("text_config", {}), source.read_json("generation_config.json", optional=True)):
         named = holder.get("eos_token_id")
         ends.update(token for token in (named if isinstance(named, list) else [named]) if isinstance(token, int))
-    return Vocabulary(size, added, prefix, sorted(ends), variables)
+    return Vocabulary(size, added, prefix, sorted(ends), composes, variables)
 
 
 def read_template(source: Source) -> str | None:

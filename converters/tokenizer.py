@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ovserve.converters.manifest import DETOKENIZER, LITERAL_MARK, TOKENIZER
 from ovserve.converters.saving import save_ir
@@ -31,6 +32,25 @@ def converting_tokenizer(definition: Path, folder: Path) -> Iterator[None]:
         raise ModelError(f"The tokenizer can't be converted: {reason.rstrip('.')}.")
 
 
+def steps(settings: dict[str, Any], stage: str) -> list[dict[str, Any]]:
+    """The steps of the `normalizer` or the `pre_tokenizer`, which may be one, a sequence or none."""
+    step = settings.get(stage)
+    return step.get(f"{stage.replace('_', '')}s", [step]) if step else []
+
+
+def _adapt(settings: dict[str, Any]) -> dict[str, Any]:
+    unmark = {"type": "Replace", "pattern": {"Regex": re.escape(LITERAL_MARK)}, "content": ""}
+    # The converter merges a Digits step into the next pattern, which then splits spaces before a number wrongly.
+    digits = {"type": "Split", "pattern": {"Regex": r"\p{N}"}, "behavior": "Isolated", "invert": False}
+    splits = [digits if step.get("individual_digits") else step for step in steps(settings, "pre_tokenizer")]
+    return settings | {
+        "normalizer": {"type": "Sequence", "normalizers": [unmark, *steps(settings, "normalizer")]},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
+        "truncation": None,
+        "padding": None,
+    }
+
+
 def _convert(definition: Path, folder: Path) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # if installed, it would only slow the import
     from openvino_tokenizers.constants import UTF8ReplaceMode
@@ -39,12 +59,7 @@ def _convert(definition: Path, folder: Path) -> None:
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
-    settings = json.loads(definition.read_text(encoding="utf-8-sig"))
-    normalizer = settings.get("normalizer")
-    steps = normalizer.get("normalizers", [normalizer]) if normalizer else []
-    unmark = {"type": "Replace", "pattern": {"Regex": re.escape(LITERAL_MARK)}, "content": ""}
-    settings |= {"normalizer": {"type": "Sequence", "normalizers": [unmark, *steps]}, "truncation": None, "padding": None}
-
+    settings = _adapt(json.loads(definition.read_text(encoding="utf-8-sig")))
     # Loading by `tokenizer_class` would replace the file's own split pattern with an older one.
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(settings)))
     options = TokenzierConversionParams(

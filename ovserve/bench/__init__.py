@@ -1,0 +1,1 @@
+"""Times any server that speaks OpenAI's chat API."""

@@ -1,0 +1,1 @@
+"""The server, and a thin adapter for each protocol that it speaks."""

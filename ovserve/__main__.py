@@ -1,0 +1,7 @@
+"""`python -m ovserve`."""
+
+import sys
+
+from ovserve.cli.main import main
+
+sys.exit(main())

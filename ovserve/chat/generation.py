@@ -1,0 +1,83 @@
+"""A request in flight: its sequences in the engine, read as one stream of deltas."""
+
+import asyncio
+import contextlib
+import queue
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from functools import partial
+
+from ovserve.chat.parser import ReplyParser
+from ovserve.chat.replies import Delta, Usage
+from ovserve.chat.tokenizer import Tokenizer
+from ovserve.engine.engine import Engine, Sampled
+from ovserve.engine.scheduler import Sequence
+from ovserve.errors import EngineError
+from ovserve.request import Options
+
+_Event = tuple[int, Sampled | EngineError]
+
+
+class Generation:
+    """A checked request. It starts when it is read, and is cancelled when its reader is closed."""
+
+    def __init__(
+        self, engine: Engine, tokenizer: Tokenizer, prompts: list[list[int]], options: Options, *, chat: bool
+    ) -> None:
+        for prompt in prompts:
+            engine.check(prompt, options)
+        self.options = options
+        self._engine = engine
+        self._prompt_tokens = sum(map(len, prompts))
+        self._prompts = [prompt for prompt in prompts for _ in range(options.n)]
+        self._parsers = [
+            ReplyParser(index, tokenizer, options.stop_strings, prompt if chat else None)
+            for index, prompt in enumerate(self._prompts)
+        ]
+        self._unfinished: dict[int, Sequence] = {}
+
+    def stream(self) -> Generator[Delta]:
+        events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
+        with self._running(events.put):
+            while self._unfinished:
+                if delta := self._read(*events.get()):
+                    yield delta
+
+    async def stream_async(self) -> AsyncGenerator[Delta]:
+        events: asyncio.Queue[_Event] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def put(event: _Event) -> None:
+            with contextlib.suppress(RuntimeError):  # the reader's loop has closed
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        with self._running(put):
+            while self._unfinished:
+                if delta := self._read(*await events.get()):
+                    yield delta
+
+    @contextlib.contextmanager
+    def _running(self, put: Callable[[_Event], None]) -> Iterator[None]:
+        def deliver(index: int, event: Sampled | EngineError) -> None:
+            put((index, event))
+
+        try:
+            for index, prompt in enumerate(self._prompts):
+                reply = index % self.options.n
+                self._unfinished[index] = self._engine.submit(prompt, self.options, reply, partial(deliver, index))
+            yield
+        finally:
+            for sequence in self._unfinished.values():
+                self._engine.cancel(sequence)
+
+    def _read(self, index: int, event: Sampled | EngineError) -> Delta | None:
+        if index not in self._unfinished:  # sampled before the engine heard of a stop string
+            return None
+        if isinstance(event, EngineError):
+            raise event
+        delta = self._parsers[index].feed(event)
+        if delta.finish_reason:
+            self._engine.cancel(self._unfinished.pop(index))
+        if not self._unfinished:
+            tokens = sum(parser.tokens for parser in self._parsers)
+            delta.usage = Usage(self._prompt_tokens, tokens, sum(parser.reasoning_tokens for parser in self._parsers))
+        return delta

@@ -1,0 +1,90 @@
+"""Runs the tokenizer and detokenizer IR. Their string ops exist only on the CPU, whatever runs the model."""
+
+import re
+import threading
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from ovserve.converters.manifest import DETOKENIZER, LITERAL_MARK, TOKENIZER, Vocabulary
+from ovserve.errors import RequestError
+from ovserve.graphs.runtime import core, ov
+
+_PROPERTIES = {"INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
+
+
+def _alternation(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches any of the texts, the longest first."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
+
+
+def _marked(match: re.Match[str]) -> str:
+    return match[0][0] + LITERAL_MARK + match[0][1:]
+
+
+class Literals:
+    """Marks these tokens' spellings, so that the tokenizer reads them as plain text."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        self._pattern = _alternation([LITERAL_MARK, *tokens])
+
+    def protect(self, text: str) -> str:
+        return self._pattern.sub(_marked, text)
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.added = {token.text: token.id for token in vocabulary.added}
+        self._added_pattern = _alternation(self.added)
+        self._spellings = {token.id: token.text for token in vocabulary.added}
+        self._request = core().compile_model(folder / TOKENIZER, "CPU", _PROPERTIES).create_infer_request()
+        self._lock = threading.Lock()
+        self._bytes, self._ends = self._spell_vocabulary(folder / DETOKENIZER)
+
+    def encode(self, text: str) -> list[int]:
+        """Control tokens are recognised, unless `Literals` has marked them."""
+        if not text:
+            return []
+        if self.vocabulary.composes and not unicodedata.is_normalized("NFC", text):
+            text = self._compose(text)
+        try:
+            # numpy would drop NULs from the end of the text. The mark shields them, and is then deleted.
+            data = np.array([(text + LITERAL_MARK if text.endswith("\0") else text).encode()])
+        except UnicodeEncodeError as error:
+            raise RequestError("The text holds a lone surrogate, which is not valid Unicode.") from error
+        with self._lock:
+            tokens: list[int] = self._request.infer([data])["input_ids"][0].tolist()
+        return tokens
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a reply: perhaps part of a character, and nothing for a special token."""
+        return self._bytes[self._ends[token] : self._ends[token + 1]]
+
+    def spelling(self, token: int) -> bytes:
+        """As `token_bytes`, with special tokens written out."""
+        return self._spellings[token].encode() if token in self._spellings else self.token_bytes(token)
+
+    def _compose(self, text: str) -> str:
+        """The IR's NFC leaves combining marks out of order, as they often are in Arabic, Hindi and Thai."""
+        pieces = self._added_pattern.split(text)
+        # Only the text between added tokens is composed, and composing must not spell a new one.
+        pieces[::2] = [self._added_pattern.sub(_marked, unicodedata.normalize("NFC", piece)) for piece in pieces[::2]]
+        return "".join(pieces)
+
+    def _spell_vocabulary(self, path: Path) -> tuple[bytes, np.ndarray]:
+        """One run of the detokenizer over every token, which then costs a slice for each token streamed."""
+        model = core().read_model(path)
+        begins, ends, data = model.output(0).node.input_value(0).node.input_values()
+        unpacked = ov.Model([begins, ends, data], model.get_parameters())
+        # After another token, a word keeps the leading space that some decoders strip from the start.
+        anchor = self.encode("a")[-1]
+        pairs = np.stack([np.full(self.vocabulary.size + 1, anchor), np.arange(-1, self.vocabulary.size)], axis=1)
+        pairs[0, 1] = anchor
+        begins, ends, data = core().compile_model(unpacked, "CPU", _PROPERTIES)(pairs).to_tuple()
+        text = data.tobytes()
+        skip = text[begins[0] : ends[0]].index(b"a") + 1
+        pieces = [text[begin + skip : end] for begin, end in zip(begins[1:].tolist(), ends[1:].tolist(), strict=True)]
+        return b"".join(pieces), np.cumsum([0, *map(len, pieces)], dtype=np.int32)

@@ -1,0 +1,37 @@
+"""Turns the scheduler's chunks into the arrays that a model takes."""
+
+from collections.abc import Iterable
+from itertools import accumulate, chain
+
+import numpy as np
+
+from ovserve.engine.scheduler import Chunk, blocks_for
+from ovserve.graphs.batch import ZERO_ROW, Batch
+
+
+def build_batch(chunks: list[Chunk]) -> Batch:
+    begins = _offsets(chunk.count for chunk in chunks)
+    return Batch(
+        tokens=_joined(chunk.sequence.tokens[chunk.start : chunk.end] for chunk in chunks),
+        positions=_joined(range(chunk.start, chunk.end) for chunk in chunks),
+        begins=begins,
+        past=_array(chunk.start for chunk in chunks),
+        blocks=_joined(chunk.sequence.blocks[: blocks_for(chunk.end)] for chunk in chunks),
+        block_begins=_offsets(blocks_for(chunk.end) for chunk in chunks),
+        rows=_joined((chunk.sequence.row if chunk.start else ZERO_ROW, chunk.sequence.row) for chunk in chunks),
+        row_begins=_offsets(2 for _ in chunks),
+        intervals=np.zeros(len(chunks), np.int32),
+        picked=_array(end - 1 for end, chunk in zip(begins[1:], chunks, strict=True) if chunk.completes),
+    )
+
+
+def _array(values: Iterable[int]) -> np.ndarray:
+    return np.fromiter(values, np.int32)
+
+
+def _joined(parts: Iterable[Iterable[int]]) -> np.ndarray:
+    return _array(chain.from_iterable(parts))
+
+
+def _offsets(lengths: Iterable[int]) -> np.ndarray:
+    return _array(accumulate(lengths, initial=0))

@@ -1,0 +1,29 @@
+"""The errors that callers see. Each message is written for the user."""
+
+from ovserve.graphs.errors import ModelError
+
+__all__ = ["ContextLengthError", "EngineError", "ModelError", "RequestError", "UnknownModelError"]
+
+
+class UnknownModelError(ModelError):
+    """No stored model has this name or version."""
+
+
+class RequestError(ValueError):
+    """The request is at fault, and no other is affected."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class ContextLengthError(RequestError):
+    def __init__(self, prompt_tokens: int, context_length: int) -> None:
+        super().__init__(
+            f"The prompt has {prompt_tokens} tokens, but the context holds {context_length}, reply included."
+        )
+        self.prompt_tokens, self.context_length = prompt_tokens, context_length
+
+
+class EngineError(RuntimeError):
+    """A valid request couldn't be finished."""

@@ -1,0 +1,123 @@
+"""The Python API."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from contextlib import aclosing
+from os import PathLike
+from typing import Any, Self
+
+from ovserve.chat.generation import Generation
+from ovserve.chat.model import LoadedModel
+from ovserve.chat.replies import Completion, Delta, collect
+from ovserve.errors import EngineError
+from ovserve.repository.repository import Repository
+from ovserve.request import Chat, parse
+from ovserve.settings import Settings, parse_size
+
+# A string stands for one message from the user.
+Messages = str | Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int]
+
+
+class _Handle:
+    def __init__(
+        self,
+        model: str | PathLike[str],
+        repo: str | PathLike[str] | None = None,
+        device: str = "AUTO",
+        *,
+        context_length: int | None = None,
+        memory_limit: int | str | None = None,
+        max_sequences: int = Settings.max_sequences,
+        threads: int | None = None,
+        exact: bool = False,
+    ) -> None:
+        """Load `model`: a name in the repository, or a Hugging Face id or a folder, which is pulled if need be."""
+        limit = parse_size(memory_limit) if isinstance(memory_limit, str) else memory_limit
+        settings = Settings(device, context_length, limit, max_sequences, threads, exact)
+        self._loaded: LoadedModel | None = LoadedModel(Repository(repo).resolve(str(model)).folder, settings)
+        self._stop = weakref.finalize(self, self._loaded.close)
+
+    @property
+    def context_length(self) -> int:
+        return self._model.engine.context_length
+
+    @property
+    def _model(self) -> LoadedModel:
+        if self._loaded is None:
+            raise EngineError("The model is closed.")
+        return self._loaded
+
+    def _close(self) -> None:
+        self._loaded = None
+        self._stop()
+
+    def _chat(self, messages: Messages, options: dict[str, Any]) -> Generation:
+        listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        variables = options.pop("chat_template_kwargs", None)
+        return self._model.chat(parse({"messages": listed, "chat_template_kwargs": variables}, Chat), options)
+
+    def _complete(self, prompt: Prompt, options: dict[str, Any]) -> Generation:
+        return self._model.complete([prompt] if isinstance(prompt, str) else [parse(prompt, list[int])], options)
+
+
+class LLM(_Handle):
+    """A loaded model. Calls from many threads are batched together.
+
+    The options of every call are the fields of `ovserve.request.Options`, and for chats `chat_template_kwargs`.
+    """
+
+    def chat(self, messages: Messages, **options: Any) -> Completion:
+        return collect(self.stream(messages, **options))
+
+    def stream(self, messages: Messages, **options: Any) -> Generator[Delta]:
+        """Closing the stream, or dropping it, cancels the request."""
+        yield from self._chat(messages, options).stream()
+
+    def complete(self, prompt: Prompt, **options: Any) -> Completion:
+        """Continue a text or a list of token ids, with no chat template."""
+        return collect(self.stream_completion(prompt, **options))
+
+    def stream_completion(self, prompt: Prompt, **options: Any) -> Generator[Delta]:
+        yield from self._complete(prompt, options).stream()
+
+    def close(self) -> None:
+        """Free the model. Requests still running end with an `EngineError`."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncLLM(_Handle):
+    """`LLM` for asyncio. Cancelling a task cancels its request. The constructor blocks while it loads."""
+
+    async def chat(self, messages: Messages, **options: Any) -> Completion:
+        return collect([delta async for delta in self.stream(messages, **options)])
+
+    def stream(self, messages: Messages, **options: Any) -> AsyncGenerator[Delta]:
+        return self._stream(lambda: self._chat(messages, options))
+
+    async def complete(self, prompt: Prompt, **options: Any) -> Completion:
+        return collect([delta async for delta in self.stream_completion(prompt, **options)])
+
+    def stream_completion(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Delta]:
+        return self._stream(lambda: self._complete(prompt, options))
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _stream(self, prepare: Callable[[], Generation]) -> AsyncGenerator[Delta]:
+        async with aclosing((await asyncio.to_thread(prepare)).stream_async()) as deltas:
+            async for delta in deltas:
+                yield delta

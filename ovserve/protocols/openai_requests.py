@@ -1,0 +1,89 @@
+"""Reads the bodies of OpenAI's requests."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ovserve.errors import RequestError
+from ovserve.request import Options, parse
+
+_MAX_CHOICES = 1024
+_COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
+
+# Ignoring these would give a reply that isn't what was asked for. Each has the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "echo": (False,),
+    "suffix": ("",),
+    "best_of": (1,),
+}
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class Envelope(Struct):
+    """The fields that concern the exchange rather than the generation."""
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+
+
+class _ChatFields(Struct):
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+
+
+class _CompletionFields(Struct):
+    prompt: str | list[str | int | list[int]]
+    n: int | None = None
+
+
+def read_body(data: bytes) -> dict[str, Any]:
+    try:
+        body = msgspec.json.decode(data, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RequestError(f"The body must be a JSON object in UTF-8: {error}.") from error
+    for field, neutral in _UNSUPPORTED.items():
+        if body.get(field) not in (None, *neutral):
+            raise RequestError(f"`{field}` is not supported.", field)
+    return body
+
+
+def chat_options(body: dict[str, Any]) -> dict[str, Any]:
+    fields = parse(body, _ChatFields)
+    if fields.top_logprobs and not fields.logprobs:
+        raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+    return _options(body) | {
+        "max_tokens": fields.max_completion_tokens or body.get("max_tokens"),
+        "logprobs": (fields.top_logprobs or 0) if fields.logprobs else None,
+    }
+
+
+def completion_options(body: dict[str, Any]) -> dict[str, Any]:
+    return {"max_tokens": _COMPLETION_MAX_TOKENS} | _options(body)
+
+
+def completion_prompts(body: dict[str, Any]) -> list[Any]:
+    """One prompt or several, each as text or as token ids."""
+    fields = parse(body, _CompletionFields)
+    prompt = fields.prompt
+    if isinstance(prompt, str) or all(isinstance(item, int) for item in prompt):
+        return [prompt]
+    if any(isinstance(item, int) for item in prompt):
+        raise RequestError("`prompt` mixes token ids with whole prompts.", "prompt")
+    if len(prompt) * (fields.n or 1) > _MAX_CHOICES:
+        raise RequestError(f"A request may ask for at most {_MAX_CHOICES} completions.", "prompt")
+    return prompt
+
+
+def _options(body: dict[str, Any]) -> dict[str, Any]:
+    return {name: body[name] for name in Options.__struct_fields__ if name in body}

@@ -1,0 +1,35 @@
+"""Model names. They become paths, so they are held to a strict pattern."""
+
+import re
+
+from ovserve.errors import ModelError, UnknownModelError
+
+_PART = r"\w[\w.+-]{0,95}"
+_NAME = re.compile(rf"{_PART}(/(?!\d+$){_PART})?")  # a number after the slash would be a version
+_VERSION = re.compile(r"[1-9][0-9]{0,8}")
+
+
+def is_name(text: str) -> bool:
+    return bool(_NAME.fullmatch(text))
+
+
+def is_version(text: str) -> bool:
+    return bool(_VERSION.fullmatch(text))
+
+
+def check_name(name: str) -> str:
+    if not is_name(name):
+        raise ModelError(f"'{name}' can't be a model's name: use letters, digits, '.', '_', '-' and at most one '/'.")
+    return name
+
+
+def name_for_folder(folder_name: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", folder_name).strip(".+-")[:96] or "model"
+
+
+def split_reference(reference: str) -> tuple[str, int | None]:
+    """`name` or `name@2`."""
+    name, at, version = reference.partition("@")
+    if not is_name(name) or (at and not is_version(version)):
+        raise UnknownModelError(f"'{reference}' is neither a folder nor a model's name, such as org/model or model@2.")
+    return name, int(version) if at else None

@@ -1,0 +1,59 @@
+"""The one request type, which every interface translates into."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ovserve.errors import RequestError
+
+T = TypeVar("T")
+FinishReason = Literal["stop", "length"]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+StopString = Annotated[str, Meta(max_length=1024)]
+
+
+class Options(Struct, frozen=True, forbid_unknown_fields=True):
+    """How to generate. The model's own sampling settings replace these defaults."""
+
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = 0
+    top_p: Fraction = 1.0
+    min_p: Fraction = 0.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    seed: int | None = None
+    stop: StopString | Annotated[tuple[StopString, ...], Meta(max_length=64)] = ()
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None  # how many alternatives to report
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    ignore_eos: bool = False
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.stop,) if isinstance(self.stop, str) else self.stop))
+
+
+class Chat(Struct, frozen=True):
+    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+def parse(value: Any, kind: type[T]) -> T:
+    """Check users' data against a type."""
+    try:
+        # JSON has only strings for keys, and `logit_bias` has numbers there.
+        return msgspec.convert(msgspec.to_builtins(value, str_keys=True), kind, str_keys=True)
+    except (msgspec.ValidationError, TypeError) as error:
+        field = re.search(r"at (?:`key` in )?`\$\.(\w+)", str(error))
+        raise RequestError(f"{str(error).replace('`$.', '`')}.", field and field[1]) from error
+
+
+def parse_options(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Options:
+    """None leaves an option at its default."""
+    return parse({**defaults, **{name: value for name, value in given.items() if value is not None}}, Options)

@@ -1,0 +1,52 @@
+import shutil
+
+import huggingface_hub
+import pytest
+
+import ovserve
+import ovserve.graphs.runtime
+from tests.support.models import SMOL, TOY, copy_toy, qwen_template
+
+
+@pytest.fixture(scope="session")
+def repository(tmp_path_factory):
+    """Shared by all tests, so none may change a model in it."""
+    return ovserve.Repository(tmp_path_factory.mktemp("repository"))
+
+
+@pytest.fixture(scope="session")
+def toy(repository):
+    return repository.pull(str(TOY), "toy")
+
+
+@pytest.fixture(scope="session")
+def toy_fp16(repository):
+    return repository.pull(str(TOY), "toy-fp16", "fp16")
+
+
+@pytest.fixture(scope="session")
+def toy_with_qwen_template(repository, tmp_path_factory):
+    source = copy_toy(tmp_path_factory.mktemp("source") / "toy-qwen")
+    shutil.copyfile(qwen_template(), source / "chat_template.jinja")
+    return repository.pull(str(source))
+
+
+@pytest.fixture(scope="session")
+def smol_source():
+    return huggingface_hub.snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
+
+
+@pytest.fixture(scope="session")
+def smol(repository, smol_source):
+    return repository.pull(SMOL)
+
+
+@pytest.fixture(scope="session")
+def smol_fp16(repository, smol_source):
+    return repository.pull(SMOL, "smol-fp16", "fp16")
+
+
+@pytest.fixture(scope="session")
+def llm(repository, toy):
+    with ovserve.LLM("toy", repo=repository.root) as loaded:
+        yield loaded
