@@ -43,4 +43,5 @@ def _compress(weight: np.ndarray, bits: Bits, group: int) -> tuple[np.ndarray, .
     compressed = do_integer_quantization(NncfTensor(weight.reshape(-1, group)), config, reduction_axes=1)
     values = compressed.tensor.data.reshape(weight.shape)
     scales = compressed.scale.data.reshape(len(weight), -1).astype(np.float16)
-    return pack_nibbles(values) if bits == 4 else values, scales
+    # NNCF's next call writes over the buffer that it returned.
+    return pack_nibbles(values) if bits == 4 else values.copy(), scales
