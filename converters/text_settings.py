@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from ovserve.converters.manifest import CONFIG, TEMPLATE, AddedToken, Vocabulary
+from ovserve.converters.sampling import Sampling
 from ovserve.converters.source import Source
 from ovserve.converters.tokenizer import steps
 from ovserve.graphs.errors import ModelError
@@ -13,16 +14,6 @@ TOKENIZER_JSON = "tokenizer.json"
 # Configs often name only one of the tokens that end a reply.
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>")
 _TEMPLATE_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
-
-
-class _Generation(msgspec.Struct):
-    do_sample: bool | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
 
 
 def read_vocabulary(source: Source) -> Vocabulary:
@@ -55,14 +46,13 @@ def read_template(source: Source) -> str | None:
 
 
 def read_sampling(source: Source) -> dict[str, int | float]:
+    generation = source.read_json("generation_config.json", optional=True)
+    sampling = {name: generation[name] for name in Sampling.__struct_fields__ if generation.get(name) is not None}
     try:
-        generation = msgspec.convert(source.read_json("generation_config.json", optional=True), _Generation)
+        msgspec.convert(sampling, Sampling)
     except msgspec.ValidationError as error:
         raise ModelError(f"generation_config.json of {source.name} is not valid: {error}.") from error
-    sampling = {name: value for name, value in msgspec.structs.asdict(generation).items() if value is not None}
-    if not sampling.pop("do_sample", True):
-        sampling["temperature"] = 0.0
-    return sampling
+    return sampling | {"temperature": 0.0} if generation.get("do_sample") is False else sampling
 
 
 def _token_text(token: str | dict[str, Any]) -> str:

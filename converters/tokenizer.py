@@ -40,15 +40,23 @@ def steps(settings: dict[str, Any], stage: str) -> list[dict[str, Any]]:
 
 def _adapt(settings: dict[str, Any]) -> dict[str, Any]:
     unmark = {"type": "Replace", "pattern": {"Regex": re.escape(LITERAL_MARK)}, "content": ""}
-    # The converter merges a Digits step into the next pattern, which then splits spaces before a number wrongly.
-    digits = {"type": "Split", "pattern": {"Regex": r"\p{N}"}, "behavior": "Isolated", "invert": False}
+    # The converter joins the patterns of all the steps into one, which would split the spaces before a digit.
+    digits = _split(r"\s+(?=\p{N})|\p{N}", "Isolated")
     splits = [digits if step.get("individual_digits") else step for step in steps(settings, "pre_tokenizer")]
+    if settings["model"].get("byte_fallback"):
+        # Such a tokenizer splits no words, and the IR would read a typed `</s>` or `<0x41>` as that token.
+        heads = [re.escape(token["content"][:-1]) for token in settings["added_tokens"] if token["content"][-1] == ">"]
+        splits.append(_split(f"(?:{'|'.join(['<0x[0-9A-F]{2}', *heads])})(?=>)", "MergedWithPrevious"))
     return settings | {
         "normalizer": {"type": "Sequence", "normalizers": [unmark, *steps(settings, "normalizer")]},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
         "truncation": None,
         "padding": None,
     }
+
+
+def _split(pattern: str, behavior: str) -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": False}
 
 
 def _convert(definition: Path, folder: Path) -> None:

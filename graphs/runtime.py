@@ -6,8 +6,8 @@ from functools import cache
 # OpenVINO and NNCF report usage whenever this package can be imported, and use a stub when it can't.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
-import openvino as ov
-import openvino.opset15 as ops
+import openvino as ov  # noqa: E402
+import openvino.opset15 as ops  # noqa: E402
 
 __all__ = ["core", "ops", "ov"]
 

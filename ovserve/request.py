@@ -7,26 +7,18 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from ovserve.converters.sampling import Sampling
 from ovserve.errors import RequestError
 
 T = TypeVar("T")
 FinishReason = Literal["stop", "length"]
-Fraction = Annotated[float, Meta(ge=0, le=1)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(max_length=1024)]
 
 
-class Options(Struct, frozen=True, forbid_unknown_fields=True):
+class Options(Sampling, frozen=True, forbid_unknown_fields=True):
     """How to generate. The model's own sampling settings replace these defaults."""
 
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
-    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1)] = 0
-    top_p: Fraction = 1.0
-    min_p: Fraction = 0.0
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
     seed: int | None = None
     stop: StopString | Annotated[tuple[StopString, ...], Meta(max_length=64)] = ()

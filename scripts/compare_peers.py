@@ -76,7 +76,11 @@ def prepare(options: argparse.Namespace, work: Path) -> tuple[dict[str, Command]
         export: Command = [options.genai_python.parent / "optimum-cli", "export", "openvino", "-m", options.checkpoint]
         recipe = ["--task", options.task, "--weight-format", "int4", "--group-size", "64", "--ratio", "1.0"]
         seconds["openvino-genai"] = timed([*export, *recipe, work / "export"])
-        commands["openvino-genai"] = [options.genai_python, Path(__file__).with_name("genai_server.py"), work / "export"]
+        commands["openvino-genai"] = [
+            options.genai_python,
+            Path(__file__).with_name("genai_server.py"),
+            work / "export",
+        ]
     for gguf in options.gguf:
         # A slot for each client. Its caches of prompts are off: unique prompts would only pay for them.
         slots = max(workload.clients for workload in WORKLOADS.values())

@@ -12,10 +12,11 @@ import queue
 import sys
 import threading
 
+from aiohttp import web
+
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
-import openvino_genai as genai
-from aiohttp import web
+import openvino_genai as genai  # noqa: E402
 
 
 class Server:
@@ -29,7 +30,8 @@ class Server:
         threading.Thread(target=self._run, daemon=True).start()
 
     def _run(self) -> None:
-        running, ids = [], itertools.count()
+        running: list[tuple] = []
+        ids = itertools.count()
         while True:
             while not (running and self._arrivals.empty()):
                 prompt, config, deliver = self._arrivals.get()
@@ -50,7 +52,8 @@ class Server:
             setattr(config, name, body[name])
         prompt = self._tokenizer.apply_chat_template(body["messages"], True)
         usage = {"prompt_tokens": self._tokenizer.encode(prompt).input_ids.shape[1], "completion_tokens": 0}
-        loop, outputs = asyncio.get_running_loop(), asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        outputs: asyncio.Queue[list[int] | None] = asyncio.Queue()
         self._arrivals.put((prompt, config, lambda tokens: loop.call_soon_threadsafe(outputs.put_nowait, tokens)))
 
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})

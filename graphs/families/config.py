@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ovserve.graphs.architecture import Architecture, Attention, Size
+from ovserve.graphs.architecture import Architecture, Attention, LayerKind, Size
 from ovserve.graphs.errors import ModelError
 from ovserve.graphs.families.rope import read_rope
 
@@ -42,12 +42,13 @@ class DecoderConfig(Struct, kw_only=True):
         rope = {"rope_theta": self.rope_theta, "partial_rotary_factor": self.partial_rotary_factor}
         rope |= (self.rope_parameters or {}) | (self.rope_scaling or {})
         frequencies, gain, context = read_rope(rope, size, self.max_position_embeddings)
+        kind: LayerKind = "full_attention"
         return Architecture(
             family=family,
             vocabulary=self.vocab_size,
             hidden=self.hidden_size,
             intermediate=self.intermediate_size,
-            layers=("full_attention",) * self.num_hidden_layers,
+            layers=(kind,) * self.num_hidden_layers,
             epsilon=self.rms_norm_eps,
             context=context,
             tied=self.tie_word_embeddings,

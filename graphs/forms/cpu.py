@@ -11,8 +11,9 @@ from ovserve.graphs.batch import BLOCK_TOKENS, Batch, Capacity
 from ovserve.graphs.forms.form import DeltaNetWeights
 from ovserve.graphs.kernels import attention, delta_net, linear, rowwise
 from ovserve.graphs.kernels.isa import Isa
+from ovserve.graphs.kernels.linear import Panels
 from ovserve.graphs.kernels.memory import Arena, reserve, round_up
-from ovserve.graphs.kernels.program import Count, Program, Team
+from ovserve.graphs.kernels.program import Argument, Count, Program, Team
 from ovserve.graphs.weights import Matrix, Tensor
 
 # Rows whose distance is a power of two would compete for the same few cache sets.
@@ -96,6 +97,7 @@ class CpuForm:
     def linear(self, x: Activation, matrix: Matrix, residual: Activation | None) -> Activation:
         panels = linear.pack(matrix, self._isa, self._weights, exact=self._exact)
         out = residual or self._activation(matrix.rows, x.rows)
+        inputs: tuple[Argument, ...]
         if panels.scales is None:
             function = linear.float_linear(self._isa.name, panels.values.itemsize)
             inputs = (x.buffer, x.stride, panels.values, len(panels.values), panels.depth)
@@ -158,7 +160,7 @@ class CpuForm:
         state = reserve((rows, *delta_net.state_shape(shape.value_heads, *sizes)), np.float32)
         mixed = (self._buffer((all_heads, max_tokens, delta_net.slot_size(*sizes)), np.float32), max_tokens)
         indices = [self._indices[name] for name in ("begins", "past", "rows", "row_begins", "intervals")]
-        common = (*indices, shape.key_heads, shape.value_heads)
+        common: tuple[Argument, ...] = (*indices, shape.key_heads, shape.value_heads)
 
         taps = weights.convolution.values[:, 0].T.copy()
         convolve = delta_net.convolve(*sizes, shape.taps)
@@ -168,7 +170,7 @@ class CpuForm:
         self.program.add(recur, self._sequences, shape.value_heads, *common, *mixed, *gates, state, z.buffer, z.stride)
         return z
 
-    def _quantise(self, x: Activation, panels: "linear.Panels") -> np.ndarray:
+    def _quantise(self, x: Activation, panels: Panels) -> np.ndarray:
         key = panels.bits, panels.block
         if key not in x.quantised:
             x.quantised[key] = out = self._buffer(linear.quantised_shape(x.rows.most, panels), np.int8)

@@ -18,14 +18,14 @@ STATE_TABLES = ("conv_state_table", "gated_delta_state_table")
 
 # The inputs of PagedAttention after `max_context_len` are for features that we don't use:
 # score aggregation, cache rotation, XAttention, sinks, adaptive eviction, token types and query bias.
-_NO_INTS, _NO_FLOATS, _ZERO = (ov.Type.i32, [0]), (ov.Type.f32, [0]), (ov.Type.i32, [])
+_NO_INTS, _NO_FLOATS, _ZERO = (ov.Type.i32, (0,)), (ov.Type.f32, (0,)), (ov.Type.i32, ())
 _UNUSED_INPUTS = [
-    *(_NO_INTS, _NO_INTS, _NO_INTS, _NO_FLOATS, _NO_FLOATS, _ZERO, _ZERO, (ov.Type.f32, [0, 0, 0, 0])),
-    *(_ZERO, _NO_INTS, _NO_INTS, _NO_INTS, _NO_INTS, (ov.Type.u8, [0]), _NO_INTS),
+    *(_NO_INTS, _NO_INTS, _NO_INTS, _NO_FLOATS, _NO_FLOATS, _ZERO, _ZERO, (ov.Type.f32, (0, 0, 0, 0))),
+    *(_ZERO, _NO_INTS, _NO_INTS, _NO_INTS, _NO_INTS, (ov.Type.u8, (0,)), _NO_INTS),
 ]
 
 
-def _neutral(element: ov.Type, shape: list[int]) -> ov.Output:
+def _neutral(element: ov.Type, shape: tuple[int, ...]) -> ov.Output:
     return ov.op.Constant(element, ov.Shape(shape), [] if shape else [0]).output(0)
 
 

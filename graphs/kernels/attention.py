@@ -43,12 +43,11 @@ def plan_tiles(batch: Batch, group: int) -> list[tuple[int, int, int, int]]:
     step = tile_tokens(group)
     begins = batch.begins.tolist()
     sequences = zip(begins, begins[1:], batch.past.tolist(), batch.block_begins.tolist(), strict=False)
-    tiles = [
+    return [
         (token, min(step, end - token), past + token - begin, blocks)
         for begin, end, past, blocks in sequences
         for token in range(begin, end, step)
     ]
-    return tiles
 
 
 @cache

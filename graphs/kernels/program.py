@@ -47,6 +47,9 @@ class Count:
         self.sizes[self.index] = value
 
 
+Argument = np.ndarray | Count | int
+
+
 class Program:
     _MAX_COUNTS = 16
 
@@ -63,7 +66,7 @@ class Program:
         self._counts += 1
         return Count(self._sizes, self._counts - 1)
 
-    def add(self, function: Kernel, count: Count, jobs_each: int, *arguments: np.ndarray | Count | int) -> None:
+    def add(self, function: Kernel, count: Count, jobs_each: int, *arguments: Argument) -> None:
         """Append a call that has `count * jobs_each` jobs."""
         expected = len(function.ctypes.argtypes) - 3
         if len(arguments) != expected or expected > _MAX_ARGUMENTS:
@@ -89,7 +92,7 @@ class Program:
             team.helpers.submit(join, thread)
         join(0)
 
-    def _word(self, argument: np.ndarray | Count | int) -> int:
+    def _word(self, argument: Argument) -> int:
         if isinstance(argument, Count):
             argument = argument.sizes[argument.index :]
         if isinstance(argument, np.ndarray):

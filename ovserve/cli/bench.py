@@ -15,7 +15,9 @@ def bench(options: Namespace) -> None:
     key = Path(options.api_key_file).read_text(encoding="utf-8-sig").strip() if options.api_key_file else None
     target, workloads = Target(options.url, options.model, key), WORKLOADS
     if options.clients or options.prompt_tokens or options.output_tokens:
-        workloads = {"custom": Workload(options.clients or 1, options.prompt_tokens or 128, options.output_tokens or 128)}
+        workloads = {
+            "custom": Workload(options.clients or 1, options.prompt_tokens or 128, options.output_tokens or 128)
+        }
     results = {
         name: median_result([target.measure(workload) for _ in range(options.rounds)])
         for name, workload in workloads.items()

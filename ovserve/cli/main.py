@@ -16,7 +16,7 @@ _MODEL_HELP = "a name in the repository, as NAME or NAME@2; or a Hugging Face id
 
 
 def main(arguments: list[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = _parse(sys.argv[1:] if arguments is None else arguments)
     logging.basicConfig(format="%(message)s")
     module, function = options.command.split(":")
     try:
@@ -31,7 +31,7 @@ def main(arguments: list[str] | None = None) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="ovserve", description="Pull, convert and serve language models.")
     parser.add_argument("--version", action="version", version=f"ovserve {version('ovserve')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -40,7 +40,9 @@ def _parser() -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         added.set_defaults(command=target)
         if repo:
-            added.add_argument("--repo", metavar="DIR", help="the repository (default: $OVSERVE_REPO, or your data folder)")
+            added.add_argument(
+                "--repo", metavar="DIR", help="the repository (default: $OVSERVE_REPO, or your data folder)"
+            )
         return added
 
     run = command("run", "run:run", "answer a prompt, or chat if there is none")
@@ -79,7 +81,11 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--output-tokens", type=_within(1), metavar="N", help="its replies' length (default: 128)")
     bench.add_argument("--rounds", type=_within(1), default=3, metavar="N", help="the median is shown (default: 3)")
     bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    return parser
+
+    # Only a command's own parser can take a prompt that comes after options.
+    if arguments and arguments[0] in commands.choices:
+        return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    return parser.parse_args(arguments)
 
 
 def _add_load_options(parser: argparse.ArgumentParser) -> None:

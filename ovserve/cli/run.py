@@ -55,7 +55,12 @@ def _answer(llm: LLM, messages: list[Message], options: Namespace) -> str:
         for delta in stream:
             if delta.reasoning:
                 thinking = True
-                print(f"\033[2m{delta.reasoning}\033[0m" if sys.stderr.isatty() else delta.reasoning, end="", file=sys.stderr, flush=True)
+                print(
+                    f"\033[2m{delta.reasoning}\033[0m" if sys.stderr.isatty() else delta.reasoning,
+                    end="",
+                    file=sys.stderr,
+                    flush=True,
+                )
             if thinking and (delta.text or delta.finish_reason):
                 thinking = False
                 print("\n", file=sys.stderr)

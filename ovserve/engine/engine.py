@@ -125,7 +125,9 @@ class Engine:
         # Slicing off the padding rows is what keeps them from being sampled.
         rows = zip(scores[:, : self._vocabulary.size], hidden, strict=True)
         completed = [chunk.sequence for chunk in chunks if chunk.completes]
-        events = [(self._jobs[sequence], self._advance(sequence, *row)) for sequence, row in zip(completed, rows, strict=True)]
+        events = [
+            (self._jobs[sequence], self._advance(sequence, *row)) for sequence, row in zip(completed, rows, strict=True)
+        ]
         # Readers wake only now, so that they don't take the GIL in turns with the sampling.
         for job, event in events:
             job.deliver(event)

@@ -30,7 +30,9 @@ class PagedRunner:
         self._stages = []
         for decoder, layers in stored.layer_stages():
             form = PagedForm(self._model)
-            self._stages.append(self._compile(form.finish("layers", output=decoder.layers(form, form.hidden(), layers))))
+            self._stages.append(
+                self._compile(form.finish("layers", output=decoder.layers(form, form.hidden(), layers)))
+            )
         form = PagedForm(self._model)
         final, scores = stored.head_stage().head(form, form.hidden())
         self._head = self._compile(form.finish("head", final=final, scores=scores))

@@ -33,7 +33,9 @@ def place(stored: StoredModel, settings: Settings) -> Placement:
         memory = core().get_property(device, "GPU_DEVICE_TOTAL_MEM_SIZE")
         if not (settings.memory_limit or settings.context_length):
             memory = min(memory, weights + _GPU_CACHE_BYTES)
-    capacity, context = plan_capacity(stored.architecture, settings, min(memory, settings.memory_limit or memory), weights)
+    capacity, context = plan_capacity(
+        stored.architecture, settings, min(memory, settings.memory_limit or memory), weights
+    )
 
     threads = settings.threads or machine.available_cores()
     if device == "CPU" and (isa := best_isa()):

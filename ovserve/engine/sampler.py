@@ -33,7 +33,7 @@ class Sampler:
     def sample(self, scores: np.ndarray, hidden: np.ndarray) -> Choice:
         """`scores` has one entry for each real token, and is overwritten."""
         options = self._options
-        if not np.isfinite(hidden).all():
+        if not (np.isfinite(hidden).all() and np.isfinite(scores.max())):
             raise EngineError("The model produced a value that is not finite.")
         with self._adjustments.applied(scores):
             candidates = best(scores, max(RESCORED, options.top_k if options.top_k < len(scores) else 0))
@@ -82,8 +82,6 @@ def best(scores: np.ndarray, count: int) -> np.ndarray:
         indices = np.flatnonzero(scores >= np.partition(peaks, -count)[-count])
     else:
         indices = np.arange(len(scores))
-    if len(indices) < min(count, len(scores)):  # NaN compares false
-        raise EngineError("The model produced a score that is not a number.")
     return np.sort(indices[np.argpartition(scores[indices], -count)[-count:]]) if len(indices) > count else indices
 
 

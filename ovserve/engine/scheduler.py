@@ -100,7 +100,9 @@ class Scheduler:
 
     def _admit(self) -> None:
         # A spare block for each running sequence keeps a newcomer from being evicted at once.
-        while self.waiting and self.rows and self._missing_blocks(self.waiting[0]) + len(self.running) <= len(self.blocks):
+        while (
+            self.waiting and self.rows and self._missing_blocks(self.waiting[0]) + len(self.running) <= len(self.blocks)
+        ):
             sequence = self.waiting.popleft()
             sequence.row = self.rows.take()
             sequence.blocks = [self.blocks.take() for _ in range(self._missing_blocks(sequence))]

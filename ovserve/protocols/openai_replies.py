@@ -33,7 +33,9 @@ class ChatChoices:
     def chunk(self, delta: Delta) -> Json:
         fields = {} if delta.index in self._begun else {"role": "assistant", "content": ""}
         self._begun.add(delta.index)
-        fields |= {name: text for name, text in (("content", delta.text), ("reasoning_content", delta.reasoning)) if text}
+        fields |= {
+            name: text for name, text in (("content", delta.text), ("reasoning_content", delta.reasoning)) if text
+        }
         return self._choice(delta.index, delta) | {"delta": fields}
 
     def _choice(self, index: int, part: Reply | Delta) -> Json:

@@ -86,4 +86,4 @@ def completion_prompts(body: dict[str, Any]) -> list[Any]:
 
 
 def _options(body: dict[str, Any]) -> dict[str, Any]:
-    return {name: body[name] for name in Options.__struct_fields__ if name in body}
+    return {name: body[name] for name in Options.__struct_fields__ if body.get(name) is not None}

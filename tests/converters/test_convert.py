@@ -1,0 +1,118 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import ovserve
+from ovserve.converters.manifest import describe_file
+from ovserve.converters.recipe import load_recipe
+from ovserve.engine.stored_model import StoredModel
+from ovserve.graphs.runtime import ov
+from tests.support.models import TOY, copy_toy, edit_json
+
+SHARD = "model.safetensors-00001-of-00001.safetensors"
+NORM = "model.language_model.layers.5.input_layernorm.weight"
+
+
+@pytest.mark.parametrize(
+    ("precision", "expected"),
+    [("int4", [4, 4, 4, 8, 16, 8, 4]), ("int4-mixed", [4, 8, 8, 8, 16, 8, 4]), ("int8", [8, 8, 8, 8, 16, 8, 8])],
+)
+def test_recipes(precision, expected):
+    layer = ["mlp.up_proj", "self_attn.q_proj", *(f"linear_attn.{x}" for x in ("in_proj_z", "out_proj", "in_proj_ab"))]
+    names = [*(f"layers.0.{name}" for name in layer), "embeddings", "head"]
+    assert [load_recipe(precision).choose(name, 1024)[0] for name in names] == expected
+
+
+def test_a_width_gets_the_largest_group_that_divides_it():
+    chosen = [load_recipe("int4").choose("head", width) for width in (1024, 576, 96, 4304, 7)]
+    assert chosen == [(4, 128), (4, 64), (4, 32), (8, 4304), (8, 7)]
+
+
+def test_stored_stages_hold_public_ops_and_the_recipes_types(toy):
+    types = {}
+    for path in toy.folder.glob("*.xml"):
+        assert describe_file(path) == toy.manifest.files[path.name]
+        if "tokenizer" not in path.name:
+            for node in ov.Core().read_model(path).get_ops():
+                assert node.type_info.version_id.startswith("opset")
+                types[node.friendly_name] = node.get_output_element_type(0).get_type_name()
+    names = ["layers.0.mlp.up_proj", "layers.0.linear_attn.out_proj", "layers.0.linear_attn.in_proj_ab", "norm"]
+    assert [types[name] for name in names] == ["i4", "i8", "f16", "f32"]
+
+
+def test_a_matrix_of_many_slices_is_stored_whole(smol, smol_source):
+    original = load_file(f"{smol_source}/model.safetensors")["model.embed_tokens.weight"].astype(np.float32)
+    for name, tolerance in (("embeddings", 0.015), ("head", 0.15)):
+        error = StoredModel(smol.folder).table(name).decompress() - original
+        assert np.linalg.norm(error) < tolerance * np.linalg.norm(original)
+
+
+def rewrite_weights(source, change):
+    tensors = load_file(source / SHARD)
+    change(tensors)
+    save_file(tensors, source / SHARD)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+FAULTS = {
+    "'mamba' is not supported": lambda source: edit_json(source / "config.json", model_type="mamba"),
+    "already quantised": lambda source: edit_json(source / "config.json", quantization_config={"quant_method": "awq"}),
+    "missing required field `vocab_size`": lambda source: edit_json(source / "config.json", text_config={}),
+    "config.json .* is truncated": lambda source: truncate(source / "config.json"),
+    "has no config.json": lambda source: (source / "config.json").unlink(),
+    "has no tokenizer.json": lambda source: (source / "tokenizer.json").unlink(),
+    "tokenizer can't be converted": lambda source: edit_json(source / "tokenizer.json", normalizer={"type": "Nmt"}),
+    "safetensors of .* is truncated": lambda source: truncate(source / SHARD),
+    "has no model.safetensors-00001": lambda source: (source / SHARD).unlink(),
+    "has no safetensors weights": lambda source: (source / "model.safetensors.index.json").unlink(),
+    "files beside it": lambda source: edit_json(source / "model.safetensors.index.json", weight_map={"a": "../b"}),
+    f"lacks the tensor {NORM}": lambda source: rewrite_weights(source, lambda tensors: tensors.pop(NORM)),
+    r"shape \(3,\)": lambda source: rewrite_weights(source, lambda tensors: tensors.update({NORM: tensors[NORM][:3]})),
+    "holds NaN": lambda source: rewrite_weights(source, lambda tensors: tensors[NORM].fill(np.nan)),
+    "generation_config.json .* not valid": lambda source: edit_json(source / "generation_config.json", top_p=7),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_bad_model_gets_one_sentence_and_leaves_nothing(tmp_path, message):
+    source = copy_toy(tmp_path / "source")
+    FAULTS[message](source)
+    with pytest.raises(ovserve.ModelError, match=message) as caught:
+        ovserve.Repository(tmp_path / "repo").pull(str(source))
+    assert "\n" not in str(caught.value)
+    assert not list((tmp_path / "repo").iterdir())
+
+
+def test_files_as_people_save_them(tmp_path):
+    source = copy_toy(tmp_path / "my modèle")
+    edit_json(source / "tokenizer_config.json", chat_template=(source / "chat_template.jinja").read_text())
+    (source / "chat_template.jinja").unlink()
+    (source / "generation_config.json").unlink()
+    for path in source.glob("*.json"):
+        path.write_text(path.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
+    with ovserve.LLM(source, tmp_path / "dépôt x") as llm:
+        assert llm.chat("What is 2 + 2?", temperature=0).text == "The sum is 4."
+
+
+def test_a_pull_and_a_chat_use_no_torch_and_no_telemetry(tmp_path):
+    script = f"""
+import json, sys
+events = []
+sys.addaudithook(lambda name, _: name.startswith(("socket.connect", "socket.getaddr")) and events.append(name))
+sys.modules["torch"] = None
+import ovserve
+ovserve.LLM({str(TOY)!r}, {str(tmp_path)!r}).chat("Hi", max_tokens=1)
+import nncf.telemetry
+loaded = [name for name, module in sys.modules.items() if module and name.startswith("openvino_telemetry")]
+print(json.dumps([events, loaded, isinstance(nncf.telemetry.telemetry, nncf.telemetry.wrapper.NNCFTelemetryStub)]))
+"""
+    # Nothing in the environment opts out.
+    output = subprocess.check_output([sys.executable, "-c", script], env={"HOME": str(tmp_path)})
+    assert json.loads(output) == [[], [], True]

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+
+from ovserve.engine.sampler import Sampler, best
+from ovserve.errors import EngineError
+from ovserve.request import Options
+
+HIDDEN = np.zeros(4, np.float32)
+DRAWS = 3000
+
+
+def distribution(scores, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    """The textbook way, by sorting."""
+    order = np.argsort(-scores)[: top_k or None]
+    weights = np.exp((scores[order].astype(np.float64) - scores.max()) / temperature)
+    weights[(weights.cumsum() - weights >= top_p * weights.sum()) | (weights < min_p)] = 0
+    result = np.zeros(len(scores))
+    result[order] = weights / weights.sum()
+    return result
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.5},
+        {"top_k": 5},
+        {"top_k": 700, "temperature": 3.0},
+        {"top_p": 0.3},
+        {"top_p": 0.6, "temperature": 4.0},
+        {"min_p": 0.1},
+        {"top_k": 20, "top_p": 0.8, "min_p": 0.05, "temperature": 0.7},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_distribution(options):
+    scores = np.random.default_rng(0).normal(0, 3, 9001).astype(np.float32)
+    expected = distribution(scores, **options)
+    sampler = Sampler(Options(seed=1, **options), [], 0, None)
+    observed = np.bincount([sampler.sample(scores, HIDDEN).token for _ in range(DRAWS)], minlength=len(scores))
+    assert not observed[expected == 0].any()
+    # Kolmogorov's test, at about the 0.1% level, by rank and by id.
+    for order in (np.argsort(-scores), slice(None)):
+        assert np.abs((observed / DRAWS - expected)[order].cumsum()).max() < 1.95 / DRAWS**0.5
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}], ids=str)
+def test_the_narrowest_settings_are_greedy(options):
+    scores = np.random.default_rng(1).normal(0, 0.1, 20_000).astype(np.float32)
+    assert Sampler(Options(**options), [], 0, None).sample(scores, HIDDEN).token == scores.argmax()
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0, 0, 0, 0]),
+        ({"presence_penalty": 1.5}, [0, 1, 0, 0]),
+        ({"frequency_penalty": 0.6}, [0, 0, 1, 0]),
+        ({"repetition_penalty": 2.0}, [0, 2, 0, 0]),
+        ({"logit_bias": {3: 6.0}}, [3, 3, 3, 3]),
+        ({"logit_bias": {0: -100.0}, "repetition_penalty": 2.0}, [2, 1, 1, 1]),
+    ],
+    ids=str,
+)
+def test_penalties_and_biases(options, expected):
+    sampler = Sampler(Options(temperature=0, **options), [1], 0, None)
+    scores = np.array([4, 3, 2.2, -1], np.float32)
+    assert [sampler.sample(scores.copy(), HIDDEN).token for _ in expected] == expected
+
+
+def test_logprobs_are_the_models_own():
+    scores = np.log(np.array([0.1, 0.6, 0.3], np.float32))
+    choice = Sampler(Options(temperature=0.3, logit_bias={0: 100}, logprobs=2), [], 0, None).sample(scores, HIDDEN)
+    assert (choice.token, np.exp(choice.logprob)) == (0, pytest.approx(0.1))
+    assert [(token, round(np.exp(logprob), 5)) for token, logprob in choice.alternatives] == [(1, 0.6), (2, 0.3)]
+
+
+@pytest.mark.parametrize("size", [10, 300, 8192, 50_001])
+def test_best_finds_the_highest_wherever_they_are(size):
+    for scores in (np.random.default_rng(size).permutation(size), np.arange(size), -np.arange(size)):
+        assert best(scores.astype(np.float32), 256).tolist() == sorted(np.argsort(-scores)[:256])
+
+
+@pytest.mark.parametrize("size", [100, 20_000])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_score_that_is_not_finite_is_never_a_token(size, value):
+    scores = np.random.default_rng(0).normal(size=size).astype(np.float32)
+    scores[7] = value
+    with pytest.raises(EngineError):
+        Sampler(Options(temperature=0), [], 0, None).sample(scores, HIDDEN)
