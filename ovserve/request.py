@@ -19,7 +19,7 @@ class Options(Sampling, frozen=True, forbid_unknown_fields=True):
     """How to generate. The model's own sampling settings replace these defaults."""
 
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
-    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = msgspec.field(default_factory=dict)
     seed: int | None = None
     stop: StopString | Annotated[tuple[StopString, ...], Meta(max_length=64)] = ()
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None  # how many alternatives to report
