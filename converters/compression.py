@@ -1,4 +1,6 @@
-"""Compresses a checkpoint's weights with NNCF as a graph asks for them."""
+"""A checkpoint's weights, compressed with NNCF a slice at a time."""
+
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,37 +13,39 @@ from nncf.quantization.algorithms.weight_compression.weight_lowering import do_i
 from nncf.tensor import Tensor as NncfTensor
 
 from ovserve.converters.checkpoint import Checkpoint
-from ovserve.converters.recipe import Bits, Recipe
+from ovserve.converters.recipe import Recipe, RecipeOutline
 from ovserve.graphs.errors import ModelError
 from ovserve.graphs.weights import Matrix, Tensor, pack_nibbles
 
 _MODES = {4: CompressWeightsMode.INT4_SYM, 8: CompressWeightsMode.INT8_SYM}
 
 
-class CompressedWeights:
+class CompressedWeights(RecipeOutline):
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe) -> None:
-        self._checkpoint, self._recipe = checkpoint, recipe
+        super().__init__(recipe)
+        self._checkpoint = checkpoint
 
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        bits, group = self._recipe.choose(name, columns)
-        with np.errstate(over="ignore"):
-            slices = [_compress(part, bits, group) for part in self._checkpoint.matrix_slices(name, rows, columns)]
-        arrays = [np.concatenate(parts) for parts in zip(*slices, strict=True)]
-        if not np.isfinite(arrays[-1]).all():
-            raise ModelError(f"The weight {name} is too large for float16.")
-        return Matrix(name, *arrays)
+        self._checkpoint.check_matrix(name, rows, columns)
+        return super().matrix(name, rows, columns)
 
-    def floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return Tensor(name, self._checkpoint.floats(name, shape))
+    def contents(self, weight: Matrix | Tensor) -> Iterator[tuple[Tensor, np.ndarray]]:
+        if isinstance(weight, Tensor):
+            yield weight, self._checkpoint.floats(weight.name, weight.shape)
+            return
+        for rows in self._checkpoint.matrix_slices(weight.values.name, weight.rows, weight.columns):
+            with np.errstate(over="ignore"):
+                parts = _compress(rows, weight.bits, weight.groups)
+            if not np.isfinite(parts[-1]).all():
+                raise ModelError(f"The weight {weight.values.name} is too large for float16.")
+            yield from zip(weight.parts, parts, strict=True)
 
 
-def _compress(weight: np.ndarray, bits: Bits, group: int) -> tuple[np.ndarray, ...]:
-    """The values, and their scales if they have any."""
+def _compress(rows: np.ndarray, bits: int, groups: int) -> tuple[np.ndarray, ...]:
+    """The values, and their scales if they have any. NNCF's next call writes over the values."""
     if bits == 16:
-        return (weight.astype(np.float16),)
-    config = WeightCompressionConfig(_MODES[bits])
-    compressed = do_integer_quantization(NncfTensor(weight.reshape(-1, group)), config, reduction_axes=1)
-    values = compressed.tensor.data.reshape(weight.shape)
-    scales = compressed.scale.data.reshape(len(weight), -1).astype(np.float16)
-    # NNCF's next call writes over the buffer that it returned.
-    return pack_nibbles(values) if bits == 4 else values.copy(), scales
+        return (rows.astype(np.float16),)
+    grouped = NncfTensor(rows.reshape(len(rows) * groups, -1))
+    compressed = do_integer_quantization(grouped, WeightCompressionConfig(_MODES[bits]), reduction_axes=1)
+    values = compressed.tensor.data
+    return pack_nibbles(values) if bits == 4 else values, compressed.scale.data.astype(np.float16)

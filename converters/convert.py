@@ -1,22 +1,37 @@
 """The whole conversion, from a source to a folder."""
 
+import shutil
 from pathlib import Path
 
+from tqdm import tqdm
+
 from ovserve.converters import text_settings
+from ovserve.converters.adoption.weights import AdoptedWeights, is_export
 from ovserve.converters.checkpoint import Checkpoint
-from ovserve.converters.manifest import CONFIG, TEMPLATE, Manifest, describe_file
-from ovserve.converters.recipe import load_recipe
+from ovserve.converters.manifest import CONFIG, MANIFEST, TEMPLATE, Manifest, describe_file
+from ovserve.converters.recipe import DEFAULT_PRECISION, Recipe, load_recipe
 from ovserve.converters.source import Source
-from ovserve.converters.stages import plan_layer_stages, plan_rescoring_stage, write_stages
 from ovserve.converters.tokenizer import converting_tokenizer
-from ovserve.graphs.errors import ModelError
+from ovserve.converters.writer import StageFile, StreamedWeights, stage_file, table_file, write_stage
+from ovserve.graphs.architecture import Architecture
+from ovserve.graphs.errors import ModelError, format_size
 from ovserve.graphs.families import read_architecture
+from ovserve.graphs.stages import split_layers, stages_of
+
+_ADOPTED = "adopted"
+_OTHER_FILES_BYTES = 32 << 20
 
 
-def convert(source: Source, precision: str, folder: Path) -> Manifest:
+def convert(source: Source, precision: str | None, folder: Path) -> Manifest:
+    """Stages that `folder` already holds, from an interrupted conversion of the same source, are kept."""
     # The small files come first, so that an unusable model is refused before its weights are fetched.
-    recipe = load_recipe(precision)
     model = read_architecture(source.read_json(CONFIG))
+    if is_export(source) and precision:
+        raise ModelError(
+            f"{source.name} is an OpenVINO export, whose weights are taken as they are; omit the precision."
+        )
+    precision = _ADOPTED if is_export(source) else precision or DEFAULT_PRECISION
+    recipe = None if is_export(source) else load_recipe(precision)
     vocabulary = text_settings.read_vocabulary(source)
     if vocabulary.size > model.vocabulary:
         raise ModelError(f"The tokenizer has {vocabulary.size} tokens, but the model only {model.vocabulary}.")
@@ -25,23 +40,41 @@ def convert(source: Source, precision: str, folder: Path) -> Manifest:
     if template := text_settings.read_template(source):
         (folder / TEMPLATE).write_text(template, encoding="utf-8")
 
-    with converting_tokenizer(source.require(text_settings.TOKENIZER_JSON), folder):
-        checkpoint = Checkpoint(source, model)
-        # NNCF takes seconds to import, which the tokenizer's process can use.
-        from ovserve.converters.compression import CompressedWeights
-
-        write_stages(model, CompressedWeights(checkpoint, recipe), recipe, folder)
+    spans, rescoring = split_layers(model), recipe.rescoring_stage(model) if recipe else None
+    with converting_tokenizer(source.read_text(text_settings.TOKENIZER_JSON), folder):
+        weights = _compressed(source, model, recipe) if recipe else AdoptedWeights(source, model)
+        files = [table_file(name, model, weights) for name in dict.fromkeys(["embeddings", rescoring]) if name]
+        _write(files + [stage_file(stage, model, weights) for stage in stages_of(spans)], weights, folder)
 
     manifest = Manifest(
         source=source.name,
         revision=source.revision,
         precision=precision,
         recipe=recipe,
-        layer_stages=plan_layer_stages(model),
-        rescoring_stage=plan_rescoring_stage(model, recipe),
+        layer_stages=spans,
+        rescoring_stage=rescoring,
         vocabulary=vocabulary,
         sampling=sampling,
-        files={path.name: describe_file(path) for path in sorted(folder.iterdir())},
+        files={path.name: describe_file(path) for path in sorted(folder.iterdir()) if path.name != MANIFEST},
     )
     manifest.write(folder)
     return manifest
+
+
+def _compressed(source: Source, model: Architecture, recipe: Recipe) -> StreamedWeights:
+    checkpoint = Checkpoint(source, model)
+    from ovserve.converters.compression import CompressedWeights  # NNCF takes seconds to import
+
+    return CompressedWeights(checkpoint, recipe)
+
+
+def _write(files: list[StageFile], weights: StreamedWeights, folder: Path) -> None:
+    missing = [file for file in files if not (folder / f"{file.name}.xml").exists()]
+    for file in missing:
+        (folder / f"{file.name}.bin").unlink(missing_ok=True)
+    total, left = (sum(file.size for file in group) for group in (files, missing))
+    if (free := shutil.disk_usage(folder).free) < (needed := left + _OTHER_FILES_BYTES):
+        raise ModelError(f"The model needs {format_size(needed)} of disk space, and {format_size(free)} is free.")
+    with tqdm(desc="Converting", total=total, initial=total - left, unit="B", unit_scale=True, disable=None) as bar:
+        for file in missing:
+            write_stage(file, weights, folder, bar.update)

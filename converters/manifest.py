@@ -44,7 +44,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     source: str
     revision: str
     precision: str
-    recipe: Recipe
+    recipe: Recipe | None  # an adopted export has none
     layer_stages: list[tuple[int, int]]  # the first layer of each, and the one after its last
     rescoring_stage: str | None  # the stage whose 8-bit rows refine a 4-bit head
     vocabulary: Vocabulary
@@ -77,10 +77,6 @@ def read_manifest(folder: Path) -> Manifest:
         return msgspec.json.decode(text, type=Manifest)
     except (OSError, msgspec.DecodeError) as error:
         raise ModelError(f"{folder / MANIFEST} can't be read: {error}.") from error
-
-
-def stage_name(layers: tuple[int, int]) -> str:
-    return f"layers_{layers[0]:03}"
 
 
 def describe_file(path: Path) -> File:

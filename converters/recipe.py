@@ -6,7 +6,9 @@ from typing import Literal
 
 import msgspec
 
+from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.errors import ModelError
+from ovserve.graphs.weights import SCALES, Matrix, Tensor
 
 DEFAULT_PRECISION = "int4"
 _RECIPES = files("ovserve.configs.recipes")
@@ -29,6 +31,28 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         while columns % group:
             group //= 2
         return (4, group) if group >= _SMALLEST_GROUP else (8, columns)
+
+    def rescoring_stage(self, model: Architecture) -> str | None:
+        """The stage whose 8-bit rows refine a 4-bit head."""
+        if self.choose("head", model.hidden)[0] != 4:
+            return None
+        return "embeddings" if model.tied else "head_rows"
+
+
+class RecipeOutline:
+    """The types and shapes that a recipe gives the weights."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+
+    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        bits, group = self._recipe.choose(name, columns)
+        if bits == 16:
+            return Matrix(Tensor(name, "f16", (rows, columns)))
+        return Matrix(Tensor(name, f"i{bits}", (rows, columns)), Tensor(name + SCALES, "f16", (rows, columns // group)))
+
+    def floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return Tensor(name, "f32", shape)
 
 
 def precisions() -> list[str]:

@@ -1,7 +1,8 @@
-"""Where a checkpoint's files come from."""
+"""Where a checkpoint's files come from. Weights are read by range, so no file is ever needed whole."""
 
 import hashlib
 import json
+import re
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
@@ -9,28 +10,51 @@ from typing import Any
 from ovserve.graphs.errors import ModelError
 
 
+class InterruptedPullError(ModelError):
+    """Nothing is wrong with the model, so what has been converted is worth keeping."""
+
+
 class Source(ABC):
     name: str
     revision: str
 
-    @abstractmethod
-    def find(self, file: str) -> Path | None:
-        """The local path of a file, fetched if need be. None if the model has no such file."""
+    def __init__(self) -> None:
+        self._texts: dict[str, str] = {}
 
-    def require(self, file: str) -> Path:
-        path = self.find(file)
-        if path is None:
+    @abstractmethod
+    def size(self, file: str) -> int | None:
+        """None if the model has no such file."""
+
+    @abstractmethod
+    def _read(self, file: str, offset: int, length: int) -> bytes:
+        """Called from several threads at once."""
+
+    def has(self, file: str) -> bool:
+        return self.size(file) is not None
+
+    def require(self, file: str, end: int = 0) -> int:
+        """The size of a file that must exist, and reach at least to `end`."""
+        size = self.size(file)
+        if size is None:
             raise ModelError(f"{self.name} has no {file}.")
-        return path
+        if size < end:
+            raise ModelError(f"{file} of {self.name} is truncated or damaged.")
+        return size
+
+    def read(self, file: str, offset: int, length: int) -> bytes:
+        self.require(file, offset + length)
+        return self._read(file, offset, length) if length else b""
 
     def read_text(self, file: str) -> str:
-        try:
-            return self.require(file).read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise ModelError(f"{file} of {self.name} is not UTF-8 text.") from error
+        if file not in self._texts:
+            try:
+                self._texts[file] = self.read(file, 0, self.require(file)).decode("utf-8-sig")
+            except UnicodeDecodeError as error:
+                raise ModelError(f"{file} of {self.name} is not UTF-8 text.") from error
+        return self._texts[file]
 
     def read_json(self, file: str, *, optional: bool = False) -> dict[str, Any]:
-        if optional and self.find(file) is None:
+        if optional and not self.has(file):
             return {}
         try:
             content = json.loads(self.read_text(file))
@@ -43,12 +67,34 @@ class Source(ABC):
 
 class FolderSource(Source):
     def __init__(self, folder: Path) -> None:
+        super().__init__()
         self._folder = folder
         self.name = str(folder.resolve())
         # A folder has no commit, so its revision changes whenever a file that we read does.
-        inputs = sorted(path for kind in ("json", "jinja", "safetensors") for path in folder.glob(f"*.{kind}"))
-        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in inputs if path.is_file()]
+        kinds = ("json", "jinja", "safetensors", "xml", "bin")
+        inputs = sorted(path for kind in kinds for path in folder.glob(f"*.{kind}") if path.is_file())
+        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in inputs]
         self.revision = hashlib.sha256(repr(stamps).encode()).hexdigest()[:40]
 
-    def find(self, file: str) -> Path | None:
-        return self._folder / file if (self._folder / file).is_file() else None
+    def size(self, file: str) -> int | None:
+        return (self._folder / file).stat().st_size if (self._folder / file).is_file() else None
+
+    def _read(self, file: str, offset: int, length: int) -> bytes:
+        return read_range(self._folder / file, offset, length)
+
+
+def read_range(path: Path, offset: int, length: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(length)
+
+
+def open_source(source: str) -> Source:
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return FolderSource(folder)
+    if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+        raise ModelError(f"'{source}' is neither a folder nor a Hugging Face id, such as Qwen/Qwen3.5-4B.")
+    from ovserve.converters.hub import HubSource  # slow to import
+
+    return HubSource(source)

@@ -37,7 +37,7 @@ def read_vocabulary(source: Source) -> Vocabulary:
 
 
 def read_template(source: Source) -> str | None:
-    if source.find(TEMPLATE):
+    if source.has(TEMPLATE):
         return source.read_text(TEMPLATE)
     template = source.read_json("tokenizer_config.json", optional=True).get("chat_template")
     if isinstance(template, list):

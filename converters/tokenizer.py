@@ -7,26 +7,30 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ovserve.converters.manifest import DETOKENIZER, LITERAL_MARK, TOKENIZER
-from ovserve.converters.saving import save_ir
 from ovserve.graphs.errors import ModelError
+from ovserve.graphs.runtime import ov, text_core
 
 
 @contextmanager
-def converting_tokenizer(definition: Path, folder: Path) -> Iterator[None]:
+def converting_tokenizer(definition: str, folder: Path) -> Iterator[None]:
     """Convert while the body runs, and wait for the result after it."""
-    command = [sys.executable, "-P", "-m", __name__, str(definition), str(folder)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield
-            _, errors = process.communicate()
-        finally:
-            process.kill()
+    with tempfile.TemporaryFile() as given:
+        given.write(definition.encode())
+        given.seek(0)
+        command = [sys.executable, "-P", "-m", __name__, str(folder)]
+        with subprocess.Popen(command, stdin=given, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+            try:
+                yield
+                errors = process.communicate()[1].decode(errors="replace")
+            finally:
+                process.kill()
     if process.returncode:
         reason = errors.strip().rpartition("\n")[2] or f"exit status {process.returncode}"
         raise ModelError(f"The tokenizer can't be converted: {reason.rstrip('.')}.")
@@ -59,7 +63,7 @@ def _split(pattern: str, behavior: str) -> dict[str, Any]:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": False}
 
 
-def _convert(definition: Path, folder: Path) -> None:
+def _convert(definition: bytes, folder: Path) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # if installed, it would only slow the import
     from openvino_tokenizers.constants import UTF8ReplaceMode
     from openvino_tokenizers.hf_parser import convert_fast_tokenizer
@@ -67,7 +71,7 @@ def _convert(definition: Path, folder: Path) -> None:
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
-    settings = _adapt(json.loads(definition.read_text(encoding="utf-8-sig")))
+    settings = _adapt(json.loads(definition))
     # Loading by `tokenizer_class` would replace the file's own split pattern with an older one.
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(settings)))
     options = TokenzierConversionParams(
@@ -78,8 +82,9 @@ def _convert(definition: Path, folder: Path) -> None:
         utf8_replace_mode=UTF8ReplaceMode.DISABLE,
     )
     for model, name in zip(convert_fast_tokenizer(tokenizer, options), (TOKENIZER, DETOKENIZER), strict=True):
-        save_ir(model, folder / name)
+        ov.save_model(model, folder / name, compress_to_fp16=False)
+        text_core().read_model(folder / name)  # OpenVINO doesn't report a last write that fails
 
 
 if __name__ == "__main__":
-    _convert(*map(Path, sys.argv[1:]))
+    _convert(sys.stdin.buffer.read(), Path(sys.argv[1]))

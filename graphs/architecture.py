@@ -44,19 +44,28 @@ class DeltaNet(Struct, frozen=True):
         return 2 * self.key_width + self.value_width
 
 
+class Experts(Struct, frozen=True):
+    count: Size
+    top: Size  # how many each token uses
+    width: Size
+    layers: frozenset[int]  # the others have a dense MLP
+    renormalise: bool = True  # the chosen experts' weights sum to 1
+    shared_width: int = 0
+
+
 class Architecture(Struct, frozen=True):
-    family: str
     vocabulary: Size
     hidden: Size
-    intermediate: Size
+    intermediate: int
     layers: tuple[LayerKind, ...]
     epsilon: float
     context: Size
     tied: bool
     attention: Attention
     delta_net: DeltaNet | None = None
+    experts: Experts | None = None
     biased: tuple[str, ...] = ()  # the projections that have a bias
     zero_centred_norms: bool = False  # the checkpoint's norms scale by 1 + weight
 
-    def count(self, kind: LayerKind) -> int:
-        return self.layers.count(kind)
+    def is_sparse(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers

@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from ovserve.graphs.architecture import Architecture
-from ovserve.graphs.forms.form import DeltaNetWeights, Form
+from ovserve.graphs.forms.form import DeltaNetWeights, ExpertWeights, Form
 from ovserve.graphs.weights import Weights
 
 T = TypeVar("T")
@@ -19,7 +19,11 @@ class Decoder:
             name = f"layers.{index}"
             mixer = self._attention if self._model.layers[index] == "full_attention" else self._delta_net
             hidden = mixer(form, hidden, self._norm(form, hidden, f"{name}.input_layernorm"), index)
-            hidden = self._mlp(form, hidden, self._norm(form, hidden, f"{name}.post_attention_layernorm"), index)
+            form.end_block()
+            feed_forward = self._experts if self._model.is_sparse(index) else self._mlp
+            x = self._norm(form, hidden, f"{name}.post_attention_layernorm")
+            hidden = feed_forward(form, hidden, x, f"{name}.mlp")
+            form.end_block()
         return hidden
 
     def head(self, form: Form[T], hidden: T) -> tuple[T, T]:
@@ -47,7 +51,8 @@ class Decoder:
         mixed = form.delta_net(
             self._project(form, x, f"{name}.in_proj_qkv", shape.channels, width),
             self._project(form, x, f"{name}.in_proj_z", shape.value_width, width),
-            self._project(form, x, f"{name}.in_proj_ab", 2 * shape.value_heads, width),
+            self._project(form, x, f"{name}.in_proj_a", shape.value_heads, width),
+            self._project(form, x, f"{name}.in_proj_b", shape.value_heads, width),
             DeltaNetWeights(
                 convolution=self._weights.floats(f"{name}.conv1d", (shape.channels, 1, shape.taps)),
                 decay_rate=self._weights.floats(f"{name}.decay_rate", (shape.value_heads,)),
@@ -58,11 +63,30 @@ class Decoder:
         )
         return self._project(form, mixed, f"{name}.out_proj", width, shape.value_width, hidden)
 
-    def _mlp(self, form: Form[T], hidden: T, x: T, index: int) -> T:
-        name, inner, width = f"layers.{index}.mlp", self._model.intermediate, self._model.hidden
-        gates = self._project(form, x, f"{name}.gate_proj", inner, width)
-        values = form.gate(self._project(form, x, f"{name}.up_proj", inner, width), gates, silu=True)
-        return self._project(form, values, f"{name}.down_proj", width, inner, hidden)
+    def _mlp(self, form: Form[T], hidden: T, x: T, name: str) -> T:
+        inner = self._model.intermediate
+        values = self._swiglu(form, x, name, inner)
+        return self._project(form, values, f"{name}.down_proj", self._model.hidden, inner, hidden)
+
+    def _experts(self, form: Form[T], hidden: T, x: T, name: str) -> T:
+        shape, width = self._model.experts, self._model.hidden
+        assert shape is not None
+        weights = ExpertWeights(
+            gate=self._weights.matrix(f"{name}.experts.gate_proj", shape.count * shape.width, width),
+            up=self._weights.matrix(f"{name}.experts.up_proj", shape.count * shape.width, width),
+            down=self._weights.matrix(f"{name}.experts.down_proj", shape.count * width, shape.width),
+        )
+        hidden = form.experts(x, self._project(form, x, f"{name}.gate", shape.count, width), weights, hidden)
+        if not shape.shared_width:
+            return hidden
+        # The shared expert's gate is one number for each token, so it can come before the last product.
+        values = self._swiglu(form, x, f"{name}.shared_expert", shape.shared_width)
+        values = form.gate(values, self._project(form, x, f"{name}.shared_expert_gate", 1, width), silu=False)
+        return self._project(form, values, f"{name}.shared_expert.down_proj", width, shape.shared_width, hidden)
+
+    def _swiglu(self, form: Form[T], x: T, name: str, inner: int) -> T:
+        gates = self._project(form, x, f"{name}.gate_proj", inner, self._model.hidden)
+        return form.gate(self._project(form, x, f"{name}.up_proj", inner, self._model.hidden), gates, silu=True)
 
     def _norm(self, form: Form[T], x: T, name: str, size: int | None = None) -> T:
         return form.rms_norm(x, self._weights.floats(name, (size or self._model.hidden,)))

@@ -9,11 +9,16 @@ sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 import openvino as ov  # noqa: E402
 import openvino.opset15 as ops  # noqa: E402
 
-__all__ = ["core", "ops", "ov"]
+__all__ = ["core", "ops", "ov", "text_core"]
 
 
 @cache
 def core() -> ov.Core:
+    return ov.Core()
+
+
+@cache
+def text_core() -> ov.Core:
     # Importing this makes each new Core load the string ops that tokenizer IR needs.
     import openvino_tokenizers  # noqa: F401
 

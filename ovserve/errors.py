@@ -1,8 +1,8 @@
 """The errors that callers see. Each message is written for the user."""
 
-from ovserve.graphs.errors import ModelError
+from ovserve.graphs.errors import ModelError, format_size
 
-__all__ = ["ContextLengthError", "EngineError", "ModelError", "RequestError", "UnknownModelError"]
+__all__ = ["ContextLengthError", "EngineError", "ModelError", "RequestError", "UnknownModelError", "format_size"]
 
 
 class UnknownModelError(ModelError):

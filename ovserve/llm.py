@@ -11,6 +11,7 @@ from ovserve.chat.generation import Generation
 from ovserve.chat.model import LoadedModel
 from ovserve.chat.replies import Completion, Delta, collect
 from ovserve.errors import EngineError
+from ovserve.placement.start import start_engine
 from ovserve.repository.repository import Repository
 from ovserve.request import Chat, parse
 from ovserve.settings import Settings, parse_size
@@ -36,7 +37,8 @@ class _Handle:
         """Load `model`: a name in the repository, or a Hugging Face id or a folder, which is pulled if need be."""
         limit = parse_size(memory_limit) if isinstance(memory_limit, str) else memory_limit
         settings = Settings(device, context_length, limit, max_sequences, threads, exact)
-        self._loaded: LoadedModel | None = LoadedModel(Repository(repo).resolve(str(model)).folder, settings)
+        folder = Repository(repo).resolve(str(model)).folder
+        self._loaded: LoadedModel | None = LoadedModel(folder, start_engine(folder, settings))
         self._stop = weakref.finalize(self, self._loaded.close)
 
     @property

@@ -27,7 +27,3 @@ def parse_size(text: str) -> int:
     if not match:
         raise ValueError(f"'{text}' is not a size; write it like 12GiB.")
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** _UNITS[match[2]])
-
-
-def format_size(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"

@@ -19,7 +19,7 @@ import psutil
 
 from ovserve.bench.load import WORKLOADS, Result, Target, median_result
 from ovserve.cli.common import print_table
-from ovserve.engine.machine import available_cores
+from ovserve.placement.machine import available_cores
 
 Command = list[str | Path]
 HEADLINES = {"stream": "stream_rate", "prompt": "prompt_rate", "clients": "total_rate"}
@@ -54,9 +54,12 @@ class Server:
         self.process.suspend()
 
     def peak_memory(self) -> float:
-        """The most that was ever resident, mapped files included, in MiB."""
-        status = Path(f"/proc/{self.process.pid}/status").read_text().split()
-        return int(status[status.index("VmHWM:") + 1]) / 1024
+        """The most that was ever resident in each of its processes, mapped files included, in MiB."""
+        statuses = [Path(f"/proc/{process.pid}/status").read_text().split() for process in self._processes()]
+        return sum(int(status[status.index("VmHWM:") + 1]) for status in statuses) / 1024
+
+    def _processes(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
 
 
 def timed(command: Command) -> float:

@@ -1,11 +1,9 @@
-import shutil
-
 import huggingface_hub
 import pytest
 
 import ovserve
 import ovserve.graphs.runtime
-from tests.support.models import SMOL, TOY, copy_toy, qwen_template
+from tests.support.models import SMOL, TOY, TOY_MOE, copy_toy
 
 
 @pytest.fixture(scope="session")
@@ -25,10 +23,13 @@ def toy_fp16(repository):
 
 
 @pytest.fixture(scope="session")
-def toy_with_qwen_template(repository, tmp_path_factory):
-    source = copy_toy(tmp_path_factory.mktemp("source") / "toy-qwen")
-    shutil.copyfile(qwen_template(), source / "chat_template.jinja")
-    return repository.pull(str(source))
+def moe_source(tmp_path_factory):
+    return copy_toy(tmp_path_factory.mktemp("source") / "moe", TOY_MOE)
+
+
+@pytest.fixture(scope="session")
+def moe(repository, moe_source):
+    return repository.pull(str(moe_source))
 
 
 @pytest.fixture(scope="session")

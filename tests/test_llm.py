@@ -1,4 +1,5 @@
 import asyncio
+import queue
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,9 @@ import pytest
 
 import ovserve
 from ovserve.engine.stored_model import StoredModel
+from ovserve.placement.start import loader_for
 from ovserve.request import Options
+from ovserve.settings import Settings
 from tests.support.forms import Driver
 from tests.support.models import DIRECT, user
 
@@ -71,7 +74,7 @@ def test_the_head_is_rescored_after_biases(repository, toy):
     best = chosen.alternatives[0]
     driver = Driver(toy.folder, "cpu")
     coarse = driver.logits([prompt])[-1]
-    fine = driver.embeddings.decompress() @ driver.runner._final.first(3)[-1]
+    fine = driver.embeddings.decompress() @ driver.final[-1]
     assert chosen.token == unlikely
     assert (coarse > coarse[unlikely]).sum() > 256
     assert chosen.logprob - best.logprob == pytest.approx(fine[unlikely] - fine[best.token], abs=1e-3)
@@ -89,14 +92,14 @@ def test_threads_share_steps(llm, monkeypatch):
 
 
 def test_cancelling_frees_a_sequence_by_the_next_step(llm):
-    engine, events = llm._model.engine, []
+    engine, events, cancels = llm._model.engine, [], queue.SimpleQueue()
     free = len(engine.scheduler.blocks), len(engine.scheduler.rows)
 
     def deliver(event):
         events.append(event)
-        engine.cancel(engine.scheduler.running[0])
+        cancels.get()()
 
-    engine.submit([5, 6], Options(ignore_eos=True), 0, deliver)
+    cancels.put(engine.submit([5, 6], Options(ignore_eos=True), 0, deliver))
     llm.complete([5], max_tokens=20, ignore_eos=True)
     assert len(events) == 1
     assert (len(engine.scheduler.blocks), len(engine.scheduler.rows)) == free
@@ -119,7 +122,8 @@ def test_a_failed_step_is_an_error_and_the_engine_goes_on(llm, monkeypatch, faul
 
 
 def test_replies_survive_a_cache_too_small_for_all(repository, toy):
-    with ovserve.LLM("toy", repository.root, memory_limit=StoredModel(toy.folder).loaded_bytes + 1_400_000) as llm:
+    (ram,) = loader_for(StoredModel(toy.folder), Settings("CPU")).planner.plan().memories
+    with ovserve.LLM("toy", repository.root, memory_limit=ram.loaded + ram.mapped + 1_400_000) as llm:
         scheduler = llm._model.engine.scheduler
         assert len(scheduler.rows) > 1
         options = {"ignore_eos": True, "max_tokens": llm.context_length * 2 // 3, "temperature": 0}
@@ -139,7 +143,7 @@ def test_the_context_bounds_prompt_and_reply(repository, toy):
     ("options", "message"),
     [
         ({"device": "TPU"}, "no device 'TPU'"),
-        ({"memory_limit": "1MiB"}, r"needs \d+ MiB.*has 1 MiB"),
+        ({"memory_limit": "1MiB"}, r"needs \d+ MiB.*but has 1 MiB"),
         ({"context_length": 10**6}, "more than the model's 262144"),
     ],
 )
@@ -166,9 +170,9 @@ def test_closing_ends_running_requests(repository, toy):
 
 
 def test_a_cpu_without_kernels_uses_the_paged_ops(repository, toy, monkeypatch):
-    monkeypatch.setattr("ovserve.engine.placement.best_isa", lambda: None)
+    monkeypatch.setattr("ovserve.placement.host.best_isa", lambda: None)
     with ovserve.LLM("toy", repository.root) as llm:
-        assert type(llm._model.engine._runner).__name__ == "PagedRunner"
+        assert type(llm._model.engine._runner.segments[0]).__name__ == "PagedSegment"
         assert [choice.text for choice in llm.chat("Count from 8 to 11", n=2, **DIRECT).choices] == ["8, 9, 10, 11"] * 2
 
 

@@ -12,6 +12,9 @@ from ovserve.graphs.families import plain_attention, qwen3_5
 _FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "qwen3_5": qwen3_5.read,
     "qwen3_5_text": qwen3_5.read,
+    "qwen3_5_moe": qwen3_5.read_moe,
+    "qwen3_5_moe_text": qwen3_5.read_moe,
+    "qwen3_moe": plain_attention.read_qwen3_moe,
     "qwen3": plain_attention.read_qwen3,
     "qwen2": plain_attention.read_qwen2,
     "llama": plain_attention.read_llama,
@@ -22,8 +25,6 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
     model_type = str(config.get("model_type"))
     if model_type not in _FAMILIES:
         raise ModelError(f"The model type '{model_type}' is not supported; the types are {', '.join(_FAMILIES)}.")
-    if config.get("quantization_config"):
-        raise ModelError("This checkpoint is already quantised; pull the original BF16 or FP16 model instead.")
     try:
         return _FAMILIES[model_type](config)
     except msgspec.ValidationError as error:

@@ -12,10 +12,10 @@ from ovserve.graphs.families.rope import read_rope
 class DecoderConfig(Struct, kw_only=True):
     vocab_size: Size
     hidden_size: Size
-    intermediate_size: Size
     num_hidden_layers: Size
     num_attention_heads: Size
     max_position_embeddings: Size
+    intermediate_size: int = 0
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
     hidden_act: str = "silu"
@@ -29,7 +29,7 @@ class DecoderConfig(Struct, kw_only=True):
     rope_parameters: dict[str, Any] | None = None
     rope_scaling: dict[str, Any] | None = None
 
-    def architecture(self, family: str, *, normalised: bool = False, gated: bool = False) -> Architecture:
+    def architecture(self, *, normalised: bool = False, gated: bool = False) -> Architecture:
         """A decoder whose layers all use attention."""
         if self.hidden_act not in ("silu", "swish"):
             raise ModelError(f"The activation '{self.hidden_act}' is not supported.")
@@ -44,7 +44,6 @@ class DecoderConfig(Struct, kw_only=True):
         frequencies, gain, context = read_rope(rope, size, self.max_position_embeddings)
         kind: LayerKind = "full_attention"
         return Architecture(
-            family=family,
             vocabulary=self.vocab_size,
             hidden=self.hidden_size,
             intermediate=self.intermediate_size,

@@ -1,4 +1,4 @@
-"""Dense Qwen3.5, 3.6 and 3.8: Gated DeltaNet layers, with gated attention in every fourth."""
+"""Qwen3.5, 3.6 and 3.8: Gated DeltaNet layers, with gated attention in every fourth."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from msgspec import convert, structs
 from ovserve.graphs.architecture import Architecture, DeltaNet, LayerKind, Size
 from ovserve.graphs.errors import ModelError
 from ovserve.graphs.families.config import DecoderConfig
+from ovserve.graphs.families.experts import with_experts
 
 
 class _Config(DecoderConfig, kw_only=True):
@@ -25,7 +26,7 @@ def read(config: dict[str, Any]) -> Architecture:
         raise ModelError("config.json gives DeltaNet value heads that its key heads don't divide.")
     # M-RoPE gives text the same position on all three axes, which is plain RoPE.
     return structs.replace(
-        text.architecture("qwen3_5", normalised=True, gated=True),
+        text.architecture(normalised=True, gated=True),
         layers=text.layer_types,
         tied=bool(config.get("tie_word_embeddings", text.tie_word_embeddings)),
         delta_net=DeltaNet(
@@ -37,3 +38,7 @@ def read(config: dict[str, Any]) -> Architecture:
         ),
         zero_centred_norms=True,
     )
+
+
+def read_moe(config: dict[str, Any]) -> Architecture:
+    return with_experts(read(config), config.get("text_config", config) | {"norm_topk_prob": True})

@@ -1,79 +1,47 @@
 """The form for x86 CPUs: a program of our kernels, with its buffers and caches."""
 
 import math
-from collections import Counter
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.batch import BLOCK_TOKENS, Batch, Capacity
-from ovserve.graphs.forms.form import DeltaNetWeights
+from ovserve.graphs.forms.cpu_buffers import Activation, Rows, Workspace
+from ovserve.graphs.forms.cpu_experts import CpuExperts
+from ovserve.graphs.forms.form import DeltaNetWeights, ExpertWeights
 from ovserve.graphs.kernels import attention, delta_net, linear, rowwise
-from ovserve.graphs.kernels.isa import Isa
 from ovserve.graphs.kernels.linear import Panels
-from ovserve.graphs.kernels.memory import Arena, reserve, round_up
-from ovserve.graphs.kernels.program import Argument, Count, Program, Team
+from ovserve.graphs.kernels.memory import reserve
+from ovserve.graphs.kernels.program import Argument, Program
 from ovserve.graphs.weights import Matrix, Tensor
 
-# Rows whose distance is a power of two would compete for the same few cache sets.
-_ROW_GAP = 16
 _INDEX_ARRAYS = ("begins", "past", "blocks", "rows", "row_begins", "intervals", "picked")
 
 
-@dataclass(frozen=True)
-class _Rows:
-    """The rows of a set of activations: every token, or the picked ones."""
-
-    most: int
-    count: Count
-    bands: Count
-
-    def set(self, count: int) -> None:
-        self.count.set(count)
-        self.bands.set(math.ceil(count / linear.BAND))
-
-
-@dataclass
-class Activation:
-    buffer: np.ndarray  # its columns past `width` are always zero
-    width: int
-    rows: _Rows
-    quantised: dict[tuple[int, int], np.ndarray] = field(default_factory=dict)  # by weight bits and block
-
-    @property
-    def stride(self) -> int:
-        return self.buffer.shape[1]
-
-    def first(self, rows: int) -> np.ndarray:
-        return self.buffer[:rows, : self.width]
-
-
 class CpuForm:
-    def __init__(self, architecture: Architecture, capacity: Capacity, isa: Isa, team: Team, *, exact: bool) -> None:
-        self._model, self._capacity, self._isa, self._exact = architecture, capacity, isa, exact
-        self._threads = team.threads
-        self._kv_type = np.dtype(np.float32 if exact else np.float16)
-        self._weights = Arena()
-        self._buffers: dict[tuple[object, int], np.ndarray] = {}
-        self._in_use: Counter[object] = Counter()
+    def __init__(self, architecture: Architecture, capacity: Capacity, workspace: Workspace) -> None:
+        self._model, self._capacity, self._workspace = architecture, capacity, workspace
+        self._isa, self._threads = workspace.isa, workspace.team.threads
+        self._buffer, self._activation = workspace.buffer, workspace.activation
+        self._kv_type = np.dtype(np.float32 if workspace.exact else np.float16)
 
-        self.program = program = Program(team)
-        self._tokens = _Rows(capacity.step_tokens, program.count(), program.count())
-        self._picked = _Rows(capacity.step_tokens, program.count(), program.count())
+        self.program = program = Program(workspace.team)
+        self._tokens = Rows(capacity.step_tokens, program.count(), program.count())
+        self._picked = Rows(capacity.step_tokens, program.count(), program.count())
         self._sequences, self._tile_count, self._splits, self._shares = (program.count() for _ in range(4))
+        shape = architecture.experts
+        self._experts = shape and CpuExperts(shape, capacity.step_tokens, program, workspace)
 
         longest = capacity.blocks * capacity.sequences + 2 * capacity.step_tokens + 1
         self._indices = {name: reserve((longest,), np.int32) for name in _INDEX_ARRAYS}
         self._tiles = reserve((capacity.step_tokens, attention.TILE_FIELDS), np.int32)
         self._cos, self._sin = reserve((2, capacity.step_tokens, len(architecture.attention.frequencies)), np.float32)
         self._group = architecture.attention.heads // architecture.attention.key_heads
-        self.embeddings = self._activation(architecture.hidden, self._tokens, "residual")
+        self.hidden = self._activation(architecture.hidden, self._tokens, "residual")
 
-    def feed(self, batch: Batch, embeddings: np.ndarray) -> None:
+    def feed(self, batch: Batch, hidden: np.ndarray) -> None:
         """Set the program's inputs for one step."""
         tokens = len(batch.tokens)
-        self.embeddings.first(tokens)[:] = embeddings
         self._cos[:tokens], self._sin[:tokens] = self._model.attention.angles(batch.positions)
         for name, target in self._indices.items():
             values = getattr(batch, name)
@@ -82,11 +50,14 @@ class CpuForm:
         self._tiles[: len(tiles)] = tiles
         splits = math.ceil(self._threads / (len(tiles) * self._model.attention.key_heads))
         self._tokens.set(tokens)
+        self.hidden.values[:] = hidden
         self._picked.set(len(batch.picked))
         self._sequences.set(len(batch.past))
         self._tile_count.set(len(tiles))
         self._splits.set(splits)
         self._shares.set(len(tiles) * splits)
+        if self._experts:
+            self._experts.feed(tokens)
 
     def pick(self, hidden: Activation) -> Activation:
         out = self._activation(hidden.width, self._picked)
@@ -95,21 +66,29 @@ class CpuForm:
         return out
 
     def linear(self, x: Activation, matrix: Matrix, residual: Activation | None) -> Activation:
-        panels = linear.pack(matrix, self._isa, self._weights, exact=self._exact)
+        panels = linear.pack(matrix, self._isa, self._workspace.weights, exact=self._workspace.exact)
+        if matrix.input_scales:
+            x = self._scale(x, matrix.input_scales)
         out = residual or self._activation(matrix.rows, x.rows)
         inputs: tuple[Argument, ...]
         if panels.scales is None:
             function = linear.float_linear(self._isa.name, panels.values.itemsize)
             inputs = (x.buffer, x.stride, panels.values, len(panels.values), panels.depth)
         else:
-            function = linear.integer_linear(self._isa.name, panels.bits, panels.block)
+            function = linear.integer_linear(self._isa.name, panels.bits, panels.block, matrix.zeros is not None)
             quantised = self._quantise(x, panels)
             inputs = (quantised, panels.values, panels.scales, len(panels.values), panels.depth, matrix.groups)
         outputs = (out.buffer, out.stride, residual is not None)
         self.program.add(function, x.rows.bands, len(panels.values), x.rows.count, *inputs, *outputs)
-        if residual:
-            self._in_use.clear()
         return out
+
+    def experts(self, x: Activation, logits: Activation, weights: ExpertWeights, residual: Activation) -> Activation:
+        assert self._experts
+        self._experts.add(x, logits, weights, residual)
+        return residual
+
+    def end_block(self) -> None:
+        self._workspace.release()
 
     def add_bias(self, x: Activation, bias: Tensor) -> Activation:
         self.program.add(rowwise.add_bias(), x.rows.count, 1, x.buffer, x.stride, x.width, bias.values)
@@ -128,7 +107,8 @@ class CpuForm:
         return x
 
     def gate(self, x: Activation, gates: Activation, *, silu: bool) -> Activation:
-        self.program.add(rowwise.gate(silu), x.rows.count, 1, x.buffer, gates.buffer, x.stride, x.width)
+        function = rowwise.gate(silu, gates.width == 1)
+        self.program.add(function, x.rows.count, 1, x.buffer, x.stride, gates.buffer, gates.stride, x.width)
         return x
 
     def attention(self, queries: Activation, keys: Activation, values: Activation, layer: int) -> Activation:
@@ -151,7 +131,7 @@ class CpuForm:
         return queries
 
     def delta_net(
-        self, qkv: Activation, z: Activation, rates: Activation, weights: DeltaNetWeights, layer: int
+        self, qkv: Activation, z: Activation, a: Activation, b: Activation, weights: DeltaNetWeights, layer: int
     ) -> Activation:
         shape, rows, max_tokens = self._model.delta_net, self._capacity.rows, self._capacity.step_tokens
         assert shape is not None
@@ -165,7 +145,8 @@ class CpuForm:
         taps = weights.convolution.values[:, 0].T.copy()
         convolve = delta_net.convolve(*sizes, shape.taps)
         self.program.add(convolve, self._sequences, all_heads, *common, qkv.buffer, qkv.stride, taps, history, *mixed)
-        gates = (rates.buffer, rates.stride, weights.decay_rate.values, weights.decay_bias.values, weights.gain.values)
+        constants = (weights.decay_rate.values, weights.decay_bias.values, weights.gain.values)
+        gates: tuple[Argument, ...] = (a.buffer, b.buffer, a.stride, *constants)
         recur = delta_net.recur(*sizes, self._model.epsilon)
         self.program.add(recur, self._sequences, shape.value_heads, *common, *mixed, *gates, state, z.buffer, z.stride)
         return z
@@ -178,14 +159,7 @@ class CpuForm:
             self.program.add(linear.quantise(self._isa.name, *key), x.rows.count, 1, x.buffer, x.stride, blocks, out)
         return x.quantised[key]
 
-    def _activation(self, width: int, rows: _Rows, role: str = "temporary") -> Activation:
-        stride = round_up(width, linear.MAX_BLOCK) + _ROW_GAP
-        return Activation(self._buffer((rows.most, stride), np.float32, (role, width)), width, rows)
-
-    def _buffer(self, shape: tuple[int, ...], dtype: type, kind: object = None) -> np.ndarray:
-        """A buffer that is free until the block ends. Blocks share them, so they stay in the caches."""
-        key = shape, dtype, kind
-        self._in_use[key] += 1
-        if (key, self._in_use[key]) not in self._buffers:
-            self._buffers[key, self._in_use[key]] = reserve(shape, dtype)
-        return self._buffers[key, self._in_use[key]]
+    def _scale(self, x: Activation, scales: Tensor) -> Activation:
+        out, function = self._activation(x.width, x.rows), rowwise.scale_columns()
+        self.program.add(function, x.rows.count, 1, x.buffer, x.stride, x.width, scales.values.copy(), out.buffer)
+        return out

@@ -16,14 +16,27 @@ class DeltaNetWeights:
     gain: Tensor
 
 
+@dataclass(frozen=True)
+class ExpertWeights:
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
 class Form(Protocol[T]):
     """Builds one form of a model. Every `T` is an activation of shape [tokens, width].
 
-    Only `linear` and `rms_norm` leave their inputs as they were; the others may work in place.
+    `linear`, `experts` and `rms_norm` leave `x` as it was; the others may work in place.
     """
 
     def linear(self, x: T, matrix: Matrix, residual: T | None) -> T:
-        """x @ matrix.T. A residual is added to it, and ends a block: only the result is used afterwards."""
+        """x @ matrix.T, added to the residual stream if that is given."""
+
+    def experts(self, x: T, logits: T, weights: ExpertWeights, residual: T) -> T:
+        """Add the mixture of the experts that the router's logits choose to the residual stream."""
+
+    def end_block(self) -> None:
+        """Of the activations so far, only the residual stream is used again."""
 
     def add_bias(self, x: T, bias: Tensor) -> T: ...
 
@@ -34,9 +47,9 @@ class Form(Protocol[T]):
         """Apply RoPE to each attention head."""
 
     def gate(self, x: T, gates: T, *, silu: bool) -> T:
-        """x * silu(gates), or x * sigmoid(gates)."""
+        """x * silu(gates), or x * sigmoid(gates). One gate may serve a whole row."""
 
     def attention(self, queries: T, keys: T, values: T, layer: int) -> T: ...
 
-    def delta_net(self, qkv: T, z: T, rates: T, weights: DeltaNetWeights, layer: int) -> T:
-        """The block between its projections. `rates` holds the decay inputs `a`, then the write inputs `b`."""
+    def delta_net(self, qkv: T, z: T, a: T, b: T, weights: DeltaNetWeights, layer: int) -> T:
+        """The block between its projections. `a` sets the decay of the state, and `b` the strength of a write."""

@@ -1,13 +1,13 @@
-"""What the forms that are OpenVINO graphs share: all but the two ways of mixing tokens."""
+"""What the forms that are OpenVINO graphs share: all but their constants and the two ways of mixing tokens."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
 
-from ovserve.graphs import constants
 from ovserve.graphs.architecture import Architecture, DeltaNet
-from ovserve.graphs.forms.form import DeltaNetWeights
+from ovserve.graphs.forms.form import DeltaNetWeights, ExpertWeights
 from ovserve.graphs.runtime import ops, ov
 from ovserve.graphs.weights import Matrix, Tensor
 
@@ -60,18 +60,30 @@ class GraphForm(ABC):
         return ov.Model([ops.result(output) for output in outputs.values()], list(self._inputs.values()), name)
 
     def linear(self, x: ov.Output, matrix: Matrix, residual: ov.Output | None) -> ov.Output:
-        product = ops.matmul(x, constants.matrix(matrix), False, True)
+        product = self._product(x, matrix, (matrix.rows,))
         return (product if residual is None else ops.add(residual, product)).output(0)
 
+    def experts(self, x: ov.Output, logits: ov.Output, weights: ExpertWeights, residual: ov.Output) -> ov.Output:
+        shape = self._model.experts
+        assert shape is not None
+        probabilities = ops.softmax(logits, 1)
+        mixture, chosen = ops.topk(probabilities, shape.top, -1, "max", "value").outputs()
+        if shape.renormalise:
+            mixture = ops.divide(mixture, ops.reduce_sum(mixture, ints(-1), True))
+        return ops.add(residual, self._mix_experts(x, probabilities, mixture, chosen, weights)).output(0)
+
+    def end_block(self) -> None:  # noqa: B027
+        """OpenVINO works out the lifetimes itself."""
+
     def add_bias(self, x: ov.Output, bias: Tensor) -> ov.Output:
-        return ops.add(x, constants.tensor(bias)).output(0)
+        return ops.add(x, self.constant(bias)).output(0)
 
     def rms_norm(self, x: ov.Output, gain: Tensor) -> ov.Output:
-        size, whole = len(gain.values), width(x)
+        size, whole = gain.size, width(x)
         heads = x if size == whole else reshape(x, 0, whole // size, size)
         mean_square = ops.reduce_mean(ops.power(heads, f32(2)), ints(-1), True)
         scale = ops.power(ops.sqrt(ops.add(mean_square, f32(self._model.epsilon))), f32(-1))
-        normalised = ops.multiply(constants.tensor(gain), ops.multiply(heads, scale)).output(0)
+        normalised = ops.multiply(self.constant(gain), ops.multiply(heads, scale)).output(0)
         return normalised if size == whole else reshape(normalised, 0, whole)
 
     def rotate(self, x: ov.Output) -> ov.Output:
@@ -87,24 +99,68 @@ class GraphForm(ABC):
         return ops.multiply(swish(gates) if silu else ops.sigmoid(gates), x).output(0)
 
     def delta_net(
-        self, qkv: ov.Output, z: ov.Output, rates: ov.Output, weights: DeltaNetWeights, layer: int
+        self, qkv: ov.Output, z: ov.Output, a: ov.Output, b: ov.Output, weights: DeltaNetWeights, layer: int
     ) -> ov.Output:
         shape = self._model.delta_net
         assert shape is not None
-        mixed = swish(self._convolve(qkv, constants.tensor(weights.convolution), shape, layer))
+        mixed = swish(self._convolve(qkv, self.constant(weights.convolution), shape, layer))
         queries, keys, values = split(mixed, shape.key_width, shape.key_width, shape.value_width)
-        a, b = split(rates, shape.value_heads, shape.value_heads)
-        rate = ops.softplus(ops.add(a, constants.tensor(weights.decay_bias)))
+        rate = ops.softplus(ops.add(a, self.constant(weights.decay_bias)))
         outputs = self._delta_rule(
             reshape(queries, 0, shape.key_heads, shape.key_size),
             reshape(keys, 0, shape.key_heads, shape.key_size),
             reshape(values, 0, shape.value_heads, shape.value_size),
-            ops.multiply(rate, constants.tensor(weights.decay_rate)).output(0),
+            ops.multiply(rate, self.constant(weights.decay_rate)).output(0),
             ops.sigmoid(b).output(0),
             shape,
             layer,
         )
         return self.gate(self.rms_norm(reshape(outputs, 0, shape.value_width), weights.gain), z, silu=True)
+
+    def _mix_experts(
+        self, x: ov.Output, probabilities: ov.Node, mixture: ov.Output, chosen: ov.Output, weights: ExpertWeights
+    ) -> ov.Node:
+        """Every expert on every token: the pattern that OpenVINO fuses into a product of the chosen ones alone.
+
+        A GPU without matrix engines doesn't fuse it, and decompresses all the experts when it compiles.
+        """
+        count, hidden = probabilities.output(0).partial_shape[1].get_length(), width(x)
+
+        def product(inputs: ov.Node, matrix: Matrix) -> ov.Node:
+            return self._product(inputs, matrix, (count, matrix.rows // count))
+
+        flat = ops.reshape(reshape(x, 0, 1, hidden), ints(-1, hidden), False)
+        tiled = ops.reshape(ops.tile(flat, ints(count, 1)), ints(count, -1, hidden), False)
+        results = product(ops.multiply(swish(product(tiled, weights.gate)), product(tiled, weights.up)), weights.down)
+        zeros = ops.broadcast(f32(0), ops.shape_of(probabilities))
+        spread = ops.transpose(ops.scatter_elements_update(zeros, chosen, mixture, np.int32(1)), ints(1, 0))
+        spread = ops.unsqueeze(ops.reshape(spread, ints(count, -1, 1), False), ints(-1))
+        weighted = ops.multiply(ops.reshape(results, ints(count, -1, 1, hidden), False), spread)
+        return ops.reshape(ops.reduce_sum(weighted, ints(0), False), ints(-1, hidden), False)
+
+    def _product(self, x: ov.Output, matrix: Matrix, rows: tuple[int, ...]) -> ov.Node:
+        if matrix.input_scales:
+            x = ops.multiply(x, self.constant(matrix.input_scales))
+        return ops.matmul(x, self._decompressed(matrix, *rows), False, True)
+
+    def _decompressed(self, matrix: Matrix, *rows: int) -> ov.Node:
+        """The matrix as [*rows, the rest], in the pattern that NNCF writes and OpenVINO's plugins keep compressed."""
+        rest, group = matrix.values.size // math.prod(rows), matrix.columns // matrix.groups
+        groups = rows if rest == group else (*rows, rest // group)
+        values = self.constant(matrix.values.reshaped(*groups, group))
+        if matrix.scales:
+            values = ops.convert(values, ov.Type.f16)
+            if matrix.zeros:
+                values = ops.subtract(
+                    values, ops.convert(self.constant(matrix.zeros.reshaped(*groups, 1)), ov.Type.f16)
+                )
+            values = ops.multiply(values, self.constant(matrix.scales.reshaped(*groups, 1)))
+        if rest != group:
+            values = ops.reshape(values, ints(*rows, rest), False)
+        return ops.convert(values, ov.Type.f32)
+
+    @abstractmethod
+    def constant(self, tensor: Tensor) -> ov.Output: ...
 
     @abstractmethod
     def attention(self, queries: ov.Output, keys: ov.Output, values: ov.Output, layer: int) -> ov.Output: ...

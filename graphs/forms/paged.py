@@ -3,14 +3,17 @@
 These ops are private to OpenVINO, and only this module touches them.
 """
 
+import ctypes
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from ovserve.graphs.architecture import DeltaNet
-from ovserve.graphs.forms.graph import L2_EPSILON, GraphForm, width
+from ovserve.graphs.architecture import Architecture, DeltaNet
+from ovserve.graphs.forms.form import ExpertWeights
+from ovserve.graphs.forms.graph import L2_EPSILON, GraphForm, ints, reshape, swish, width
 from ovserve.graphs.runtime import ops, ov
+from ovserve.graphs.weights import Matrix, Tensor
 
 # Inputs that hold caches are named `KIND.LAYER`. The plugin picks their type and layout when it compiles.
 KV_CACHES = ("key_cache", "value_cache")
@@ -38,6 +41,21 @@ def _plugin_ops() -> ov.utils.node_factory.NodeFactory:
 
 
 class PagedForm(GraphForm):
+    def __init__(self, architecture: Architecture, *, gather_experts: bool = False) -> None:
+        """The graph borrows the weights' memory, so `borrowed` must outlive it and whatever is compiled from it."""
+        super().__init__(architecture)
+        self._gather_experts = gather_experts
+        self.borrowed: list[np.ndarray] = []
+
+    def constant(self, tensor: Tensor) -> ov.Output:
+        self.borrowed.append(values := tensor.values)
+        # OpenVINO shares only arrays that claim to be writable. It doesn't write to them.
+        writable = np.ctypeslib.as_array((ctypes.c_uint8 * values.nbytes).from_address(values.ctypes.data))
+        shared = ov.Tensor(writable, ov.Shape(tensor.shape), getattr(ov.Type, tensor.element))
+        constant = ov.op.Constant(shared, shared_memory=True)
+        constant.friendly_name = tensor.name
+        return constant.output(0)
+
     def pick(self, hidden: ov.Output) -> ov.Output:
         return ops.gather(hidden, self._indices("picked"), np.int64(0)).output(0)
 
@@ -61,6 +79,26 @@ class PagedForm(GraphForm):
             node.get_rt_info()[f"num_{kind}_heads"] = shape.key_heads
             node.get_rt_info()[f"{kind}_head_size"] = shape.size
         return node.output(0)
+
+    def _mix_experts(
+        self, x: ov.Output, probabilities: ov.Node, mixture: ov.Output, chosen: ov.Output, weights: ExpertWeights
+    ) -> ov.Node:
+        """The gather form takes the chosen experts from a 2-D table, which stays compressed on any GPU.
+
+        It decompresses them for each token, so its scratch memory grows with the tokens in a step.
+        """
+        if not self._gather_experts:
+            return super()._mix_experts(x, probabilities, mixture, chosen, weights)
+        count, top = probabilities.output(0).partial_shape[1].get_length(), width(chosen)
+        indices, axis = reshape(chosen, -1), np.int64(0)
+
+        def product(inputs: ov.Node, matrix: Matrix) -> ov.Node:
+            gathered = ops.gather(self._decompressed(matrix, count), indices, axis)
+            return ops.matmul(inputs, reshape(gathered, -1, top, matrix.rows // count, matrix.columns), False, True)
+
+        tokens = reshape(x, 0, 1, 1, width(x))
+        results = product(ops.multiply(swish(product(tokens, weights.gate)), product(tokens, weights.up)), weights.down)
+        return ops.reduce_sum(ops.multiply(results, reshape(mixture, 0, top, 1, 1)), ints(1, 2), False)
 
     def _convolve(self, x: ov.Output, weights: ov.Output, shape: DeltaNet, layer: int) -> ov.Output:
         table = self.input(f"{STATE_TABLES[0]}.{layer}", [-1, shape.channels, shape.taps], ov.Type.dynamic)

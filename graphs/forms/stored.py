@@ -6,11 +6,10 @@ and an output `next_NAME.LAYER`.
 
 import numpy as np
 
-from ovserve.graphs import constants
 from ovserve.graphs.architecture import DeltaNet
 from ovserve.graphs.forms.graph import L2_EPSILON, GraphForm, f32, ints, reshape, width
 from ovserve.graphs.runtime import ops, ov
-from ovserve.graphs.weights import Matrix
+from ovserve.graphs.weights import Matrix, Tensor
 
 
 def _length(x: ov.Output, axis: int) -> ov.Node:
@@ -18,8 +17,13 @@ def _length(x: ov.Output, axis: int) -> ov.Node:
 
 
 class StoredForm(GraphForm):
+    def constant(self, tensor: Tensor) -> ov.Output:
+        """An input stands in for it, so that no weight need be in memory. The file's writer makes it a constant."""
+        return self.input(tensor.name, tensor.shape, getattr(ov.Type, tensor.element))
+
     def lookup(self, table: Matrix) -> ov.Output:
-        return ops.gather(constants.matrix(table), self.input("tokens", [-1], ov.Type.i32), np.int64(0)).output(0)
+        tokens = self.input("tokens", [-1], ov.Type.i32)
+        return ops.gather(self._decompressed(table, table.rows), tokens, np.int64(0)).output(0)
 
     def attention(self, queries: ov.Output, keys: ov.Output, values: ov.Output, layer: int) -> ov.Output:
         shape = self._model.attention

@@ -153,7 +153,8 @@ def recur(key_size: int, value_size: int, epsilon: float) -> Kernel:
         value_heads: int,
         mixed: Floats,
         max_tokens: int,
-        rates: Floats,
+        a: Floats,
+        b: Floats,
         rate_stride: int,
         decay_rate: Floats,
         decay_bias: Floats,
@@ -173,11 +174,10 @@ def recur(key_size: int, value_size: int, epsilon: float) -> Kernel:
             values = at(mixed, ((2 * key_heads + head) * max_tokens + begin) * slot)
 
             for token in range(count):
-                own_rates = at(rates, (begin + token) * rate_stride + head)
-                a = own_rates[0] + decay_bias[head]
-                softplus = max(a, f32(0)) + np.log1p(np.exp(-abs(a)))
+                rate = a[(begin + token) * rate_stride + head] + decay_bias[head]
+                softplus = max(rate, f32(0)) + np.log1p(np.exp(-abs(rate)))
                 decays[token] = np.exp(decay_rate[head] * softplus)
-                betas[token] = sigmoid(own_rates[value_heads])
+                betas[token] = sigmoid(b[(begin + token) * rate_stride + head])
 
             for strip in range(strips):
                 table = at(state, (head * strips + strip) * key_size * STRIP)

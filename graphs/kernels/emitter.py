@@ -59,6 +59,9 @@ class Value:
     def __and__(self, other: "Value | int") -> "Value":
         return self._apply(other, "and_")
 
+    def __xor__(self, other: "Value | int") -> "Value":
+        return self._apply(other, "xor")
+
     def __rshift__(self, other: "Value | int") -> "Value":
         return self._apply(other, "lshr")
 
@@ -70,9 +73,10 @@ class Value:
         kind = vector(element, self.type.count) if isinstance(self.type, ir.VectorType) else element
         return Value(self._emitter, getattr(self._emitter.builder, instruction)(self.raw, kind))
 
-    def pick(self, lanes: Sequence[int]) -> "Value":
+    def pick(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
+        """The lanes of `other` are numbered after this vector's own."""
         mask = ir.Constant(vector(I32, len(lanes)), list(lanes))
-        return Value(self._emitter, self._emitter.builder.shuffle_vector(self.raw, self.raw, mask))
+        return Value(self._emitter, self._emitter.builder.shuffle_vector(self.raw, (other or self).raw, mask))
 
     def splat(self, lanes: int) -> "Value":
         single = self._emitter.builder.insert_element(ir.Constant(vector(self.type, 1), None), self.raw, I32(0))

@@ -9,7 +9,14 @@ import numpy as np
 from ovserve.graphs.kernels.compiler import Bytes, Floats, Kernel, Longs, at, kernel
 from ovserve.graphs.kernels.isa import ISAS, Isa
 from ovserve.graphs.kernels.memory import Arena, round_up
-from ovserve.graphs.kernels.tiles import BLOCK_TRAILER, float_product, integer_product, quantise_block, weight_bias
+from ovserve.graphs.kernels.tiles import (
+    BLOCK_TRAILER,
+    PREFETCH_BYTES,
+    float_product,
+    integer_product,
+    quantise_block,
+    weight_bias,
+)
 from ovserve.graphs.weights import Matrix
 
 # Activations that share a scale. It is also the most that 16-bit sums can hold.
@@ -23,7 +30,7 @@ class Panels:
     """A matrix in the order that the tiles read it, padded with zeros to whole panels and blocks."""
 
     values: np.ndarray  # [panels, words or depth, panel]
-    scales: np.ndarray | None  # [panels, groups, panel]
+    scales: np.ndarray | None  # [panels, groups, panel], with twice the rows if there are zero points
     bits: int
     depth: int
     block: int
@@ -32,18 +39,27 @@ class Panels:
 def pack(matrix: Matrix, isa: Isa, arena: Arena, *, exact: bool) -> Panels:
     """In exact mode integer weights are decompressed, so that activations stay in float32."""
     if matrix.scales is None:
-        return Panels(_interleave(matrix.values, isa, arena), None, 16, matrix.columns, 1)
+        return Panels(_interleave(matrix.values.values, isa, arena), None, 16, matrix.columns, 1)
     if exact:
         return Panels(_interleave(matrix.decompress(), isa, arena), None, 32, matrix.columns, 1)
     block = MAX_BLOCK if matrix.groups == 1 else math.gcd(MAX_BLOCK, matrix.columns // matrix.groups)
     depth = round_up(matrix.columns, block)
-    values = matrix.values
+    values = matrix.values.values.reshape(matrix.rows, -1)
     if depth > matrix.columns:
         values = np.pad(values, [(0, 0), (0, (depth - matrix.columns) * matrix.bits // 8)])
     words = _interleave(values.view(np.uint32), isa, arena)
-    # Adding half the range to a two's-complement number flips its top bit.
-    words ^= np.uint32(weight_bias(isa, matrix.bits) * (0xFFFFFFFF // ((1 << matrix.bits) - 1)))
-    return Panels(words, _interleave(matrix.scales, isa, arena), matrix.bits, depth, block)
+    words ^= np.uint32(sign_flips(isa, matrix.bits, matrix.zeros is not None))
+    scales = matrix.scales.values
+    if matrix.zeros:
+        shifts = np.float16(2 ** (matrix.bits - 1)) - matrix.zeros.unpacked()
+        scales = np.stack([scales, shifts], axis=-1).reshape(matrix.rows, -1)
+    return Panels(words, _interleave(scales, isa, arena), matrix.bits, depth, block)
+
+
+def sign_flips(isa: Isa, bits: int, asymmetric: bool) -> int:
+    """The bits to invert in a word of stored weights. Adding half the range to a number flips its top bit."""
+    stored_bias = 1 << (bits - 1) if asymmetric else 0
+    return (weight_bias(isa, bits) ^ stored_bias) * (0xFFFFFFFF // ((1 << bits) - 1))
 
 
 def quantised_shape(max_rows: int, panels: Panels) -> tuple[int, ...]:
@@ -75,7 +91,7 @@ def quantise(isa: str, bits: int, block: int) -> Kernel:
 
 
 @cache
-def integer_linear(isa: str, bits: int, block: int) -> Kernel:
+def integer_linear(isa: str, bits: int, block: int, asymmetric: bool) -> Kernel:
     """One job for each band and panel."""
     width, block_bytes = ISAS[isa].panel, block + BLOCK_TRAILER
 
@@ -98,20 +114,23 @@ def integer_linear(isa: str, bits: int, block: int) -> Kernel:
         blocks_per_group = blocks // groups
         for job in range(first, last):
             band, panel = job // panels, job % panels
+            words = at(weights, panel * (depth * width * bits // 8))
             integer_product(
                 isa,
                 bits,
                 block,
+                asymmetric,
                 min(BAND, tokens[0] - band * BAND),
                 groups,
                 blocks_per_group,
                 at(x, band * blocks * BAND * block_bytes),
-                at(weights, panel * (depth * width * bits // 8)),
-                at(scales, panel * groups * width * 2),
+                BAND,
+                words,
+                at(words, PREFETCH_BYTES),
+                at(scales, panel * groups * width * (4 if asymmetric else 2)),
                 at(out, band * BAND * out_stride + panel * width),
                 out_stride,
                 accumulate,
-                BAND,
             )
 
     return kernel(integer_linear)

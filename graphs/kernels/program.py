@@ -25,15 +25,12 @@ _SCRATCH_BYTES = 64 << 20
 
 
 class Team:
-    """The caller and `threads - 1` helpers, each with its own scratch memory."""
+    """The caller and `threads - 1` helpers, each with its own scratch memory. The helpers end with the team."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.helpers = ThreadPoolExecutor(max(threads - 1, 1), "ovserve-kernel")
         self.scratch = reserve((threads, _SCRATCH_BYTES), np.uint8)
-
-    def close(self) -> None:
-        self.helpers.shutdown()
 
 
 @dataclass(frozen=True)
@@ -42,6 +39,9 @@ class Count:
 
     sizes: np.ndarray
     index: int
+
+    def get(self) -> int:
+        return int(self.sizes[self.index])
 
     def set(self, value: int) -> None:
         self.sizes[self.index] = value

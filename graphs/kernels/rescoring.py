@@ -17,8 +17,8 @@ def rescore(table: Matrix, tokens: np.ndarray, hidden: np.ndarray) -> np.ndarray
     """`tokens` is int64 and `hidden` float32, both contiguous."""
     assert table.scales is not None
     products = np.empty(len(tokens), np.float32)
-    _products()(table.values, table.columns, tokens, len(tokens), hidden, products)
-    return products * table.scales[tokens, 0]
+    _products()(table.values.values, table.columns, tokens, len(tokens), hidden, products)
+    return products * table.scales.values[tokens, 0]
 
 
 @emitted()

@@ -53,17 +53,31 @@ def rotate() -> Kernel:
 
 
 @cache
-def gate(silu: bool) -> Kernel:
-    """In place: x *= sigmoid(gates), or x *= silu(gates)."""
+def gate(silu: bool, single: bool) -> Kernel:
+    """In place: x *= sigmoid(gates), or x *= silu(gates). A row may have a single gate."""
 
-    def gate(first: int, last: int, _scratch: Bytes, x: Floats, gates: Floats, stride: int, width: int) -> None:
+    def gate(
+        first: int, last: int, _scratch: Bytes, x: Floats, stride: int, gates: Floats, gate_stride: int, width: int
+    ) -> None:
         for row in range(first, last):
-            values, row_gates = at(x, row * stride), at(gates, row * stride)
+            values, row_gates = at(x, row * stride), at(gates, row * gate_stride)
             for i in range(width):
-                g = row_gates[i]
+                g = row_gates[0 if single else i]
                 values[i] *= sigmoid(g) * g if silu else sigmoid(g)
 
     return kernel(gate)
+
+
+@cache
+def scale_columns() -> Kernel:
+    def scale_columns(
+        first: int, last: int, _scratch: Bytes, x: Floats, stride: int, width: int, scales: Floats, out: Floats
+    ) -> None:
+        for row in range(first, last):
+            for i in range(width):
+                out[row * stride + i] = x[row * stride + i] * scales[i]
+
+    return kernel(scale_columns)
 
 
 @cache

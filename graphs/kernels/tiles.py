@@ -3,9 +3,9 @@
 from ovserve.graphs.kernels.emitter import F16, F32, I8, I16, I32, Emitter, Value, emitted, vector
 from ovserve.graphs.kernels.isa import ISAS, Isa
 
-# A quantised block of activations is its int8 values, then a float32 scale and an int32 offset.
-BLOCK_TRAILER = 8
-_PREFETCH_BYTES = 2048
+# A quantised block of activations is its int8 values, then a float32 scale, an int32 offset and their float32 sum.
+BLOCK_TRAILER = 12
+PREFETCH_BYTES = 2048
 _CACHE_LINE = 64
 
 
@@ -34,7 +34,7 @@ def float_product(
         sums = [e.variable(e.constant(vector(F32, isa.panel), 0.0)) for _ in range(height)]
         with e.loop(depth) as k:
             address = panel + k * panel_stride * size
-            e.prefetch(address + _PREFETCH_BYTES)
+            e.prefetch(address + PREFETCH_BYTES)
             weights = address.load(vector(F16 if size == 2 else F32, isa.panel)).convert("fpext", F32)
             for row, total in enumerate(sums):
                 total.value += weights * (x + ((first + row) * x_stride + k) * 4).load(F32).splat(isa.panel)
@@ -47,6 +47,8 @@ def float_product(
 @emitted()
 def quantise_block(e: Emitter, isa_name: str, bits: int, block: int, x: Value, out: Value) -> None:
     """Round `block` floats to int8, in the order and with the offset that `integer_product` wants."""
+    if not block:  # a kernel that is specialised not to quantise
+        return
     isa = ISAS[isa_name]
     values = x.load(vector(F32, block))
     peak = e.call("llvm.vector.reduce.fmax.{}", F32, e.call("llvm.fabs.{}", values.type, values), fast=True)
@@ -57,6 +59,7 @@ def quantise_block(e: Emitter, isa_name: str, bits: int, block: int, x: Value, o
     order = [word + k for word in range(0, block, 8) for k in (0, 2, 4, 6, 1, 3, 5, 7)] if bits == 4 else range(block)
     out.store(rounded.convert("trunc", I8).pick(order))
     (out + block).store(scale)
+    (out + block + 8).store(e.call("llvm.vector.reduce.add.{}", I32, rounded).convert("sitofp", F32))
 
     # Weights are stored with a bias that makes them unsigned. Sums start from the offset that cancels it.
     def offset(positions: tuple[int, ...]) -> Value:
@@ -76,33 +79,43 @@ def integer_product(
     isa_name: str,
     bits: int,
     block: int,
+    asymmetric: bool,
     rows: Value,
     groups: Value,
     blocks_per_group: Value,
     x: Value,
+    x_rows: Value,
     panel: Value,
+    ahead: Value,
     scales: Value,
     out: Value,
     out_stride: Value,
     accumulate: Value,
-    x_rows: int,
 ) -> None:
     """The product of quantised activations [blocks, x_rows, block + trailer] and one panel of weights.
 
     The panel is [words, columns] of 32-bit words, each with 4 or 8 consecutive weights of one column.
+    Scales are float16 [groups, columns]. With zero points, each row of them is followed by one of shifts:
+    half the range, less the zero point. As many bytes as the panel has are prefetched from `ahead`.
     """
     isa = ISAS[isa_name]
     words, word_bytes = block * bits // 32, isa.panel * 4
     register = vector(I8, isa.lanes * 4)
     block_bytes = block + BLOCK_TRAILER
 
-    def block_sums(weights: Value, inputs: list[Value]) -> list[list[Value]]:
+    def columns(address: Value) -> Value:
+        return address.load(vector(F16, isa.lanes)).convert("fpext", F32)
+
+    def broadcast(address: Value) -> Value:
+        return address.load(F32).splat(isa.lanes)
+
+    def block_sums(start: Value, inputs: list[Value]) -> list[list[Value]]:
         sums = [[e.variable((row + block + 4).load(I32).splat(isa.lanes)) for _ in range(2)] for row in inputs]
         with e.loop(e.constant(rows.type, words)) as word:
-            address = weights + word * word_bytes
+            offset = start + word * word_bytes
             for line in range(0, word_bytes, _CACHE_LINE):
-                e.prefetch(address + (_PREFETCH_BYTES + line))
-            packed = [(address + half * register.count).load(register) for half in range(2)]
+                e.prefetch(ahead + offset + line)
+            packed = [(panel + offset + half * register.count).load(register) for half in range(2)]
             for nibble in range(8 // bits):
                 unpacked = [_nibbles(value, nibble) if bits == 4 else value for value in packed]
                 for row, pair in zip(inputs, sums, strict=True):
@@ -117,12 +130,14 @@ def integer_product(
         with e.loop(groups) as group, e.loop(blocks_per_group) as within:
             index = group * blocks_per_group + within
             inputs = [x + (index * x_rows + first + row) * block_bytes for row in range(height)]
-            sums = block_sums(panel + index * (words * word_bytes), inputs)
+            sums = block_sums(index * (words * word_bytes), inputs)
             for half in range(2):
-                scale = (scales + (group * 2 + half) * (isa.lanes * 2)).load(vector(F16, isa.lanes))
+                address = scales + (group * (2 + 2 * asymmetric) + half) * (isa.lanes * 2)
                 for row in range(height):
-                    both = scale.convert("fpext", F32) * (inputs[row] + block).load(F32).splat(isa.lanes)
-                    totals[row][half].value += sums[row][half].convert("sitofp", F32) * both
+                    product = sums[row][half].convert("sitofp", F32)
+                    if asymmetric:
+                        product += columns(address + 2 * isa.panel) * broadcast(inputs[row] + block + 8)
+                    totals[row][half].value += product * (columns(address) * broadcast(inputs[row] + block))
         for row in range(height):
             for half in range(2):
                 address = out + ((first + row) * out_stride + half * isa.lanes) * 4

@@ -9,9 +9,8 @@ from functools import partial
 from ovserve.chat.parser import ReplyParser
 from ovserve.chat.replies import Delta, Usage
 from ovserve.chat.tokenizer import Tokenizer
-from ovserve.engine.engine import Engine, Sampled
-from ovserve.engine.scheduler import Sequence
-from ovserve.errors import EngineError
+from ovserve.engine.events import Cancel, Sampled, TokenEngine
+from ovserve.errors import ContextLengthError, EngineError, RequestError
 from ovserve.request import Options
 
 _Event = tuple[int, Sampled | EngineError]
@@ -21,10 +20,10 @@ class Generation:
     """A checked request. It starts when it is read, and is cancelled when its reader is closed."""
 
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, prompts: list[list[int]], options: Options, *, chat: bool
+        self, engine: TokenEngine, tokenizer: Tokenizer, prompts: list[list[int]], options: Options, *, chat: bool
     ) -> None:
         for prompt in prompts:
-            engine.check(prompt, options)
+            _check(prompt, options, engine.context_length, tokenizer.vocabulary.size)
         self.options = options
         self._engine = engine
         self._prompt_tokens = sum(map(len, prompts))
@@ -33,7 +32,7 @@ class Generation:
             ReplyParser(index, tokenizer, options.stop_strings, prompt if chat else None)
             for index, prompt in enumerate(self._prompts)
         ]
-        self._unfinished: dict[int, Sequence] = {}
+        self._unfinished: dict[int, Cancel] = {}
 
     def stream(self) -> Generator[Delta]:
         events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
@@ -66,8 +65,8 @@ class Generation:
                 self._unfinished[index] = self._engine.submit(prompt, self.options, reply, partial(deliver, index))
             yield
         finally:
-            for sequence in self._unfinished.values():
-                self._engine.cancel(sequence)
+            for cancel in self._unfinished.values():
+                cancel()
 
     def _read(self, index: int, event: Sampled | EngineError) -> Delta | None:
         if index not in self._unfinished:  # sampled before the engine heard of a stop string
@@ -76,8 +75,18 @@ class Generation:
             raise event
         delta = self._parsers[index].feed(event)
         if delta.finish_reason:
-            self._engine.cancel(self._unfinished.pop(index))
+            self._unfinished.pop(index)()
         if not self._unfinished:
             tokens = sum(parser.tokens for parser in self._parsers)
             delta.usage = Usage(self._prompt_tokens, tokens, sum(parser.reasoning_tokens for parser in self._parsers))
         return delta
+
+
+def _check(prompt: list[int], options: Options, context_length: int, vocabulary: int) -> None:
+    if not prompt:
+        raise RequestError("The prompt is empty.", "prompt")
+    if len(prompt) >= context_length:
+        raise ContextLengthError(len(prompt), context_length)
+    for field, tokens in (("prompt", prompt), ("logit_bias", options.logit_bias)):
+        if tokens and not 0 <= min(tokens) <= max(tokens) < vocabulary:
+            raise RequestError(f"Token ids in `{field}` must be from 0 to {vocabulary - 1}.", field)

@@ -1,7 +1,5 @@
 """A loaded model: its template, tokenizer and engine."""
 
-import logging
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,40 +7,24 @@ from typing import Any
 from ovserve.chat.generation import Generation
 from ovserve.chat.template import ChatTemplate
 from ovserve.chat.tokenizer import Tokenizer
-from ovserve.converters.manifest import TEMPLATE
-from ovserve.engine.engine import Engine
-from ovserve.engine.placement import place
-from ovserve.engine.stored_model import StoredModel
+from ovserve.converters.manifest import TEMPLATE, read_manifest
+from ovserve.engine.events import TokenEngine
 from ovserve.errors import RequestError
 from ovserve.request import Chat, parse_options
-from ovserve.settings import Settings
-
-logger = logging.getLogger(__name__)
 
 
 class LoadedModel:
-    def __init__(self, folder: Path, settings: Settings) -> None:
-        started = time.monotonic()
-        stored = StoredModel(folder)
-        vocabulary = stored.manifest.vocabulary
-        self._defaults = stored.manifest.sampling
-        self.tokenizer = Tokenizer(folder, vocabulary)
-        self._template = None
-        if (folder / TEMPLATE).is_file():
-            self._template = ChatTemplate((folder / TEMPLATE).read_text(encoding="utf-8-sig"), vocabulary)
-        placement = place(stored, settings)
-        self.engine = Engine(stored, placement)
+    def __init__(self, folder: Path, engine: TokenEngine) -> None:
+        """It takes over the engine."""
+        self.engine, self._template = engine, None
         try:
-            # The first step compiles what is left, and shows a broken model now rather than to a client.
-            list(self.complete([[0]], {"max_tokens": 1}).stream())
+            manifest = read_manifest(folder)
+            self._defaults, self.tokenizer = manifest.sampling, Tokenizer(folder, manifest.vocabulary)
+            if (folder / TEMPLATE).is_file():
+                self._template = ChatTemplate((folder / TEMPLATE).read_text(encoding="utf-8"), manifest.vocabulary)
         except BaseException:
             self.close()
             raise
-        logger.info(
-            "Loaded %s on %s in %.1f s: a context of %d tokens, %d sequences at once",
-            *(folder, placement.description, time.monotonic() - started),
-            *(placement.context_length, placement.capacity.sequences),
-        )
 
     def chat(self, chat: Chat, options: Mapping[str, Any]) -> Generation:
         if self._template is None:

@@ -5,8 +5,7 @@ import codecs
 from ovserve.chat.replies import Delta, Logprob
 from ovserve.chat.stops import StopFilter
 from ovserve.chat.tokenizer import Tokenizer
-from ovserve.engine.engine import Sampled
-from ovserve.engine.sampler import Choice
+from ovserve.engine.events import Choice, Sampled
 
 _OPEN, _CLOSE = "<think>", "</think>"
 

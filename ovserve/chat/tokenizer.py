@@ -10,7 +10,7 @@ import numpy as np
 
 from ovserve.converters.manifest import DETOKENIZER, LITERAL_MARK, TOKENIZER, Vocabulary
 from ovserve.errors import RequestError
-from ovserve.graphs.runtime import core, ov
+from ovserve.graphs.runtime import ov, text_core
 
 _PROPERTIES = {"INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
 
@@ -40,7 +40,7 @@ class Tokenizer:
         self.added = {token.text: token.id for token in vocabulary.added}
         self._added_pattern = _alternation(self.added)
         self._spellings = {token.id: token.text for token in vocabulary.added}
-        self._request = core().compile_model(folder / TOKENIZER, "CPU", _PROPERTIES).create_infer_request()
+        self._request = text_core().compile_model(folder / TOKENIZER, "CPU", _PROPERTIES).create_infer_request()
         self._lock = threading.Lock()
         self._bytes, self._ends = self._spell_vocabulary(folder / DETOKENIZER)
 
@@ -76,14 +76,14 @@ class Tokenizer:
 
     def _spell_vocabulary(self, path: Path) -> tuple[bytes, np.ndarray]:
         """One run of the detokenizer over every token, which then costs a slice for each token streamed."""
-        model = core().read_model(path)
+        model = text_core().read_model(path)
         begins, ends, data = model.output(0).node.input_value(0).node.input_values()
         unpacked = ov.Model([begins, ends, data], model.get_parameters())
         # After another token, a word keeps the leading space that some decoders strip from the start.
         anchor = self.encode("a")[-1]
         pairs = np.stack([np.full(self.vocabulary.size + 1, anchor), np.arange(-1, self.vocabulary.size)], axis=1)
         pairs[0, 1] = anchor
-        begins, ends, data = core().compile_model(unpacked, "CPU", _PROPERTIES)(pairs).to_tuple()
+        begins, ends, data = text_core().compile_model(unpacked, "CPU", _PROPERTIES)(pairs).to_tuple()
         text = data.tobytes()
         skip = text[begins[0] : ends[0]].index(b"a") + 1
         pieces = [text[begin + skip : end] for begin, end in zip(begins[1:].tolist(), ends[1:].tolist(), strict=True)]

@@ -58,9 +58,20 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     pull = command("pull", "models:pull", "convert a model into the next version in the repository")
     pull.add_argument("source", metavar="SOURCE", help="a Hugging Face id or a folder")
     pull.add_argument("--name", help="(default: the id, or the folder's name)")
-    pull.add_argument(
-        "--precision", type=str.lower, choices=precisions(), default=DEFAULT_PRECISION, help="(default: %(default)s)"
+    _add_precision(pull)
+
+    plan = command("plan", "plan:plan", "show where a model would run and the memory it would take, without loading it")
+    plan.add_argument("model", metavar="MODEL", help="a name in the repository, a Hugging Face id or a folder")
+    plan.add_argument(
+        "--profile", metavar="FILE", help="plan for this GPU: a file, igpu, igpu-xe2, arc-a770 or arc-b580"
     )
+    plan.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    _add_precision(plan)
+    _add_load_options(plan)
+
+    check = command("check", "check:check", "check a model's correctness, memory and speed on this machine's GPU")
+    check.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    _add_load_options(check)
 
     serve = command("serve", "serve:serve", "serve models over OpenAI's API")
     serve.add_argument("models", metavar="MODEL", nargs="*", help=f"{_MODEL_HELP} (default: all, loaded on first use)")
@@ -88,11 +99,20 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
+def _add_precision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--precision", type=str.lower, choices=precisions(), help=f"(default: {DEFAULT_PRECISION})")
+
+
 def _add_load_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--device", default=Settings.device, help="AUTO, which is the CPU; CPU; or GPU, GPU.1 and so on")
+    add("--device", default=Settings.device, help="AUTO (the default), CPU, GPU, GPU.1 and so on")
     add("--context-length", type=_within(1), metavar="N", help="(default: the model's, or what memory allows)")
-    add("--memory-limit", type=_size, metavar="SIZE", help="for a model's weights and caches, such as 12GiB")
+    add(
+        "--memory-limit",
+        type=_size,
+        metavar="SIZE",
+        help="the RAM for each model, such as 12GiB (default: what is available)",
+    )
     add("--max-sequences", type=_within(1), default=Settings.max_sequences, metavar="N", help="at once (default: 64)")
     add("--threads", type=_within(1), metavar="N", help="(default: one for each physical core)")
 

@@ -3,14 +3,15 @@
 from argparse import Namespace
 
 from ovserve.cli.common import print_table
-from ovserve.errors import ModelError
+from ovserve.errors import ModelError, format_size
 from ovserve.repository.repository import Repository, Version
-from ovserve.settings import format_size
 
 
 def pull(options: Namespace) -> None:
     version = Repository(options.repo).pull(options.source, options.name, options.precision)
-    print(f"Pulled {version} ({options.precision}, {format_size(version.manifest.size)}) into {version.folder}")
+    print(
+        f"Pulled {version} ({version.manifest.precision}, {format_size(version.manifest.size)}) into {version.folder}"
+    )
 
 
 def list_models(options: Namespace) -> None:

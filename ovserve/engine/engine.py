@@ -2,30 +2,22 @@
 
 import logging
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from ovserve.engine.batching import build_batch
-from ovserve.engine.placement import Placement
-from ovserve.engine.sampler import Choice, Sampler
+from ovserve.engine.events import Cancel, Deliver, Sampled
+from ovserve.engine.runner import Runner
+from ovserve.engine.sampler import Sampler
 from ovserve.engine.scheduler import Scheduler, Sequence
 from ovserve.engine.stored_model import StoredModel
-from ovserve.errors import ContextLengthError, EngineError, RequestError
-from ovserve.request import FinishReason, Options
+from ovserve.errors import EngineError
+from ovserve.graphs.batch import Capacity
+from ovserve.request import Options
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Sampled:
-    choice: Choice
-    finish_reason: FinishReason | None
-
-
-# Called on the engine's thread, so it must not block. Nothing follows an error or a finish reason.
-Deliver = Callable[[Sampled | EngineError], None]
 
 
 @dataclass(eq=False)
@@ -37,12 +29,12 @@ class _Job:
 
 
 class Engine:
-    """Safe to call from any thread."""
+    """A `TokenEngine` in this process."""
 
-    def __init__(self, stored: StoredModel, placement: Placement) -> None:
-        self.context_length = placement.context_length
-        self.scheduler = Scheduler(placement.capacity)
-        self._runner = placement.runner
+    def __init__(self, stored: StoredModel, runner: Runner, capacity: Capacity, context_length: int) -> None:
+        self.context_length = context_length
+        self.scheduler = Scheduler(capacity)
+        self._runner = runner
         self._vocabulary = stored.manifest.vocabulary
         self._embeddings = stored.table("embeddings")
         rescoring = stored.manifest.rescoring_stage
@@ -56,18 +48,11 @@ class Engine:
         self._thread = threading.Thread(target=self._run, name="ovserve-engine", daemon=True)
         self._thread.start()
 
-    def check(self, prompt: list[int], options: Options) -> None:
-        if not prompt:
-            raise RequestError("The prompt is empty.", "prompt")
-        if len(prompt) >= self.context_length:
-            raise ContextLengthError(len(prompt), self.context_length)
-        for field, tokens in (("prompt", prompt), ("logit_bias", options.logit_bias)):
-            if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary.size:
-                raise RequestError(f"Token ids in `{field}` must be from 0 to {self._vocabulary.size - 1}.", field)
+    @property
+    def alive(self) -> bool:
+        return not self._closed
 
-    def submit(self, prompt: list[int], options: Options, index: int, deliver: Deliver) -> Sequence:
-        """Start reply number `index`. The result is a handle for `cancel`."""
-        self.check(prompt, options)
+    def submit(self, prompt: list[int], options: Options, index: int, deliver: Deliver) -> Cancel:
         sequence = Sequence(list(prompt))
         job = _Job(
             Sampler(options, prompt, index, self._rescoring or None),
@@ -80,10 +65,9 @@ class Engine:
                 raise EngineError("The model is closed.")
             self._arrivals[sequence] = job
             self._changed.notify()
-        return sequence
+        return partial(self._cancel, sequence)
 
-    def cancel(self, sequence: Sequence) -> None:
-        """It is freed before the next step. A finished sequence is ignored."""
+    def _cancel(self, sequence: Sequence) -> None:
         with self._changed:
             self._cancelled.append(sequence)
             self._changed.notify()
@@ -102,7 +86,7 @@ class Engine:
                 logger.exception("A step failed")
                 self._fail(self.scheduler.running, EngineError(f"The model failed: {error}"))
         self._fail(list(self._jobs), EngineError("The model was closed before the reply ended."))
-        self._runner.close()
+        del self._runner
 
     def _take_changes(self) -> bool:
         """Wait until there is work. False once closed."""

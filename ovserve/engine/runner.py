@@ -1,4 +1,4 @@
-"""What the engine needs of a device."""
+"""A loaded model, as a chain of segments: runs of stages on one device."""
 
 from typing import Protocol
 
@@ -7,10 +7,22 @@ import numpy as np
 from ovserve.graphs.batch import Batch
 
 
-class Runner(Protocol):
-    """Owns the weights and caches, and alone knows their layout."""
+class Segment(Protocol):
+    """Owns its weights and caches, and alone knows their layout."""
 
-    def forward(self, batch: Batch, embeddings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The final hidden states and the scores of the picked tokens. They last until the next call."""
+    def forward(self, batch: Batch, hidden: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The next hidden state; or after the head, the picked tokens' final state and scores.
 
-    def close(self) -> None: ...
+        They last until the next call.
+        """
+
+
+class Runner:
+    def __init__(self, segments: list[Segment]) -> None:
+        self.segments = segments
+
+    def forward(self, batch: Batch, embeddings: np.ndarray) -> tuple[np.ndarray, ...]:
+        outputs: tuple[np.ndarray, ...] = (embeddings,)
+        for segment in self.segments:
+            outputs = segment.forward(batch, *outputs)
+        return outputs

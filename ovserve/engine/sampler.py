@@ -1,10 +1,9 @@
 """Chooses one sequence's next token. Nothing here sorts the vocabulary."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from ovserve.engine.adjustments import Adjustments
+from ovserve.engine.events import Choice
 from ovserve.errors import EngineError
 from ovserve.graphs.kernels.rescoring import rescore
 from ovserve.graphs.weights import Matrix
@@ -14,13 +13,6 @@ from ovserve.request import Options
 RESCORED = 256
 _LANES = 2048
 _GREEDY_BELOW = 1e-5
-
-
-@dataclass(frozen=True)
-class Choice:
-    token: int
-    logprob: float | None = None
-    alternatives: tuple[tuple[int, float], ...] = ()
 
 
 class Sampler:

@@ -82,7 +82,7 @@ class Scheduler:
         self._grow()
         self._admit()
         chunks = [Chunk(sequence, sequence.computed, 1) for sequence in self.running if sequence.pending == 1]
-        budget = self._capacity.step_tokens - self._capacity.sequences
+        budget = self._capacity.step_tokens - len(chunks)
         chunks += self._share(min(budget, PROMPT_TOKENS_BESIDE_STREAMS) if chunks else budget)
         for chunk in chunks:
             chunk.sequence.computed = chunk.end

@@ -1,4 +1,4 @@
-"""The models that a server offers, loaded on first use."""
+"""The models that a server offers, each loaded into a worker process on first use."""
 
 import asyncio
 from pathlib import Path
@@ -7,6 +7,7 @@ from ovserve.chat.model import LoadedModel
 from ovserve.errors import RequestError, UnknownModelError
 from ovserve.repository.repository import Repository, Version
 from ovserve.settings import Settings
+from ovserve.worker.client import WorkerEngine
 
 
 class ModelHost:
@@ -38,7 +39,8 @@ class ModelHost:
         raise UnknownModelError(f"'{reference}' is not served here; the models are {', '.join(self.offered())}.")
 
     async def load(self, version: Version) -> LoadedModel:
-        if version.folder not in self._loads:
+        load = self._loads.get(version.folder)
+        if load is None or (load.done() and not load.result().engine.alive):
             self._loads[version.folder] = asyncio.create_task(self._load(version.folder))
         # A client that leaves must not cancel a load that others wait for.
         return await asyncio.shield(self._loads[version.folder])
@@ -55,7 +57,7 @@ class ModelHost:
     async def _load(self, folder: Path) -> LoadedModel:
         try:
             async with self._one_at_a_time:
-                return await asyncio.to_thread(LoadedModel, folder, self._settings)
+                return await asyncio.to_thread(lambda: LoadedModel(folder, WorkerEngine(folder, self._settings)))
         except Exception:
             del self._loads[folder]  # the next request tries again
             raise

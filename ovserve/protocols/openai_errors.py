@@ -1,6 +1,7 @@
 """Every failure in OpenAI's error shape."""
 
 import logging
+import os
 from typing import Any
 
 from aiohttp import web
@@ -25,7 +26,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status, message = error.status, error.text or error.reason
         case ModelError():
             logger.error("%s", error)
-            status, message = 503, "The model can't be loaded; the server's log says why."
+            # Paths on the server are no business of the client's.
+            status, message = 503, message if os.sep not in message else "The model can't be loaded; the log says why."
         case EngineError():
             status = 500
         case _:

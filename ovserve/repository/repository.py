@@ -2,18 +2,19 @@
 
 import os
 import shutil
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from platformdirs import user_data_path
 
 from ovserve.converters.manifest import CONFIG, MANIFEST, Manifest, read_manifest
-from ovserve.converters.recipe import DEFAULT_PRECISION
-from ovserve.converters.source import FolderSource
+from ovserve.converters.source import FolderSource, InterruptedPullError, Source, open_source
 from ovserve.errors import ModelError, UnknownModelError
 from ovserve.repository import names
-from ovserve.repository.staging import Staging, staging
+from ovserve.repository.staging import publish, staging
 
 
 @dataclass(frozen=True)
@@ -59,34 +60,35 @@ class Repository:
 
     def resolve(self, model: str) -> Version:
         """The stored version of a name, a folder or a hub id, which is pulled if there is none."""
+        return self.stored(model) or self.pull(model)
+
+    def stored(self, model: str) -> Version | None:
+        """None for a folder or a hub id that has yet to be pulled."""
         folder = Path(model).expanduser()
         if (folder / MANIFEST).is_file() and (folder / "head.xml").is_file():
             whole = folder.resolve()
             numbered = names.is_version(whole.name)
             return Version(whole.parent.name, int(whole.name), whole) if numbered else Version(whole.name, 1, whole)
         if (folder / CONFIG).is_file():
-            return self._pulled_from(FolderSource(folder)) or self.pull(model)
+            return self._pulled_from(FolderSource(folder))
         try:
             return self.find(model)
         except UnknownModelError:
             if not folder.is_dir() and ("/" not in model or "@" in model):
                 raise
-        return self.pull(model)
+        return None
 
-    def pull(self, source: str, name: str | None = None, precision: str = DEFAULT_PRECISION) -> Version:
-        """Convert a folder or a hub id into the next version of `name`."""
-        folder = Path(source).expanduser()
-        local = folder.is_dir()
-        if not local and (folder.exists() or not names.is_name(source)):
-            raise ModelError(f"'{source}' is neither a folder nor a Hugging Face id, such as Qwen/Qwen3.5-4B.")
-        name = names.check_name(name or (names.name_for_folder(folder.resolve().name) if local else source))
+    def pull(self, source: str, name: str | None = None, precision: str | None = None) -> Version:
+        """Convert a folder or a hub id into the next version of `name`. An interrupted pull resumes."""
+        opened = open_source(source)
+        local = isinstance(opened, FolderSource)
+        name = names.check_name(name or (names.name_for_folder(Path(opened.name).name) if local else source))
         try:
-            with staging(self.root, source) as area:
-                _convert(folder if local else source, precision, area)
-                number = max((version.number for version in self.versions(name)), default=0) + 1
-                while not area.publish(self.root / name / str(number)):
+            with staging(self.root, metadata.version("ovserve"), opened.name, opened.revision, precision) as folder:
+                _convert(opened, precision, folder)
+                number = max((stored.number for stored in self.versions(name)), default=0) + 1
+                while not publish(folder, self.root / name / str(number)):
                     number += 1
-                area.discard_downloads()
         except OSError as error:
             where = f" ({error.filename})" if error.filename else ""
             raise ModelError(f"{source} can't be pulled into {self.root}: {error.strerror or error}{where}.") from error
@@ -97,12 +99,10 @@ class Repository:
         newest = self.find(reference)
         doomed = [newest] if "@" in reference else self.versions(newest.name)
         for version in doomed:
-            # The version vanishes in one step, and an interrupted deletion is finished by the next pull.
-            with staging(self.root, str(version)) as area:
-                if version.folder.is_symlink():
-                    version.folder.unlink()
-                else:
-                    shutil.move(version.folder, area.output)
+            # The version vanishes in one step, so an interruption can't leave half of it on offer.
+            with staging(self.root, uuid.uuid4()) as folder:
+                shutil.move(version.folder, folder)
+                shutil.rmtree(folder)
         for parent in Path(newest.name, "version").parents[:-1]:
             with suppress(OSError):  # only if empty
                 (self.root / parent).rmdir()
@@ -116,15 +116,12 @@ class Repository:
         return None
 
 
-def _convert(source: Path | str, precision: str, area: Staging) -> None:
-    # These take a second to import, and only a pull needs them.
-    from ovserve.converters.convert import convert
-    from ovserve.converters.hub import HubSource, HubUnreachableError
+def _convert(source: Source, precision: str | None, folder: Path) -> None:
+    from ovserve.converters.convert import convert  # only a pull needs it, and it is slow to import
 
     try:
-        opened = FolderSource(source) if isinstance(source, Path) else HubSource(source, area.downloads)
-        convert(opened, precision, area.output)
-    except ModelError as error:
-        if not isinstance(error, HubUnreachableError):
-            area.discard_downloads()
+        convert(source, precision, folder)
+    except Exception as error:
+        if not isinstance(error, InterruptedPullError):
+            shutil.rmtree(folder, ignore_errors=True)
         raise

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,54 +11,46 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 _PREFIX = ".pull-"
-
-
-class Staging:
-    def __init__(self, folder: Path) -> None:
-        self.downloads = folder / "downloads"  # outlives an interruption, for the next pull to resume
-        self.output = folder / "output"
-
-    def publish(self, target: Path) -> bool:
-        """Move the output into place. False if another pull has taken that version."""
-        for path in (*self.output.iterdir(), self.output):
-            _flush(path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            self.output.rename(target)
-        except OSError:
-            if target.exists():
-                return False
-            raise
-        _flush(target.parent)
-        return True
-
-    def discard_downloads(self) -> None:
-        shutil.rmtree(self.downloads, ignore_errors=True)
+_ABANDONED_SECONDS = 7 * 24 * 3600
 
 
 @contextmanager
-def staging(root: Path, source: str) -> Iterator[Staging]:
-    """Pulls of one source take turns."""
-    for abandoned in root.glob(f"{_PREFIX}*/"):
-        with suppress(Timeout), _locked(abandoned, timeout=0):
-            pass
-    with _locked(root / f"{_PREFIX}{hashlib.sha256(source.encode()).hexdigest()[:16]}", timeout=-1) as area:
-        area.output.mkdir(parents=True)
-        yield area
+def staging(root: Path, *identity: object) -> Iterator[Path]:
+    """A folder that keeps what an interrupted pull of the same identity left. Such pulls take turns."""
+    for other in root.glob(f"{_PREFIX}*/"):
+        with suppress(Timeout, FileNotFoundError):
+            if time.time() - other.stat().st_mtime > _ABANDONED_SECONDS:
+                with _locked(other, timeout=0):
+                    shutil.rmtree(other)
+    folder = root / f"{_PREFIX}{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
+    with _locked(folder, timeout=-1):
+        folder.mkdir(exist_ok=True)
+        yield folder
+
+
+def publish(folder: Path, target: Path) -> bool:
+    """Move a finished folder into place. False if another pull has taken that version."""
+    for path in (*folder.iterdir(), folder):
+        _flush(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.rename(target)
+    except OSError:
+        if target.exists():
+            return False
+        raise
+    _flush(target.parent)
+    return True
 
 
 @contextmanager
-def _locked(folder: Path, timeout: float) -> Iterator[Staging]:
-    """The kernel drops the lock of a killed process, and the next holder clears what it left."""
-    area, lock = Staging(folder), folder.with_suffix(".lock")
+def _locked(folder: Path, timeout: float) -> Iterator[None]:
+    """The kernel drops the lock of a killed process."""
+    lock = folder.with_suffix(".lock")
     with FileLock(lock, timeout=timeout):
-        shutil.rmtree(area.output, ignore_errors=True)
         try:
-            yield area
+            yield
         finally:
-            shutil.rmtree(area.output, ignore_errors=True)
-            with suppress(OSError):  # it stays while it has downloads
-                folder.rmdir()
             with suppress(OSError):
                 lock.unlink()
 

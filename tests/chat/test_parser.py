@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 
 from ovserve.chat.parser import ReplyParser
 from ovserve.chat.stops import StopFilter
-from ovserve.engine.engine import Sampled
-from ovserve.engine.sampler import Choice
+from ovserve.engine.events import Choice, Sampled
 
 
 @given(st.lists(st.text("abc", max_size=4), min_size=1), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))

@@ -18,7 +18,7 @@ PIECES = [*"ab1 23\n\t\r.,'sS-<>|=\0é你🎉\xa0²\ufffd", "  ", " the", *"e\u0
 def converted(reference, folder):
     (folder / "config.json").write_text("{}")
     reference.save(str(folder / "tokenizer.json"))
-    with converting_tokenizer(folder / "tokenizer.json", folder):
+    with converting_tokenizer(reference.to_str(), folder):
         pass
     return Tokenizer(folder, read_vocabulary(FolderSource(folder)))
 

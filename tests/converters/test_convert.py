@@ -22,7 +22,7 @@ NORM = "model.language_model.layers.5.input_layernorm.weight"
     [("int4", [4, 4, 4, 8, 16, 8, 4]), ("int4-mixed", [4, 8, 8, 8, 16, 8, 4]), ("int8", [8, 8, 8, 8, 16, 8, 8])],
 )
 def test_recipes(precision, expected):
-    layer = ["mlp.up_proj", "self_attn.q_proj", *(f"linear_attn.{x}" for x in ("in_proj_z", "out_proj", "in_proj_ab"))]
+    layer = ["mlp.up_proj", "self_attn.q_proj", *(f"linear_attn.{x}" for x in ("in_proj_z", "out_proj", "in_proj_a"))]
     names = [*(f"layers.0.{name}" for name in layer), "embeddings", "head"]
     assert [load_recipe(precision).choose(name, 1024)[0] for name in names] == expected
 
@@ -40,7 +40,7 @@ def test_stored_stages_hold_public_ops_and_the_recipes_types(toy):
             for node in ov.Core().read_model(path).get_ops():
                 assert node.type_info.version_id.startswith("opset")
                 types[node.friendly_name] = node.get_output_element_type(0).get_type_name()
-    names = ["layers.0.mlp.up_proj", "layers.0.linear_attn.out_proj", "layers.0.linear_attn.in_proj_ab", "norm"]
+    names = ["layers.0.mlp.up_proj", "layers.0.linear_attn.out_proj", "layers.0.linear_attn.in_proj_a", "norm"]
     assert [types[name] for name in names] == ["i4", "i8", "f16", "f32"]
 
 

@@ -1,7 +1,10 @@
+import signal
+import subprocess
+
 import pytest
 
 import ovserve
-from tests.support.hub import COMMIT, Hub, run_cli
+from tests.support.hub import COMMIT, Hub, command, run_cli
 from tests.support.models import TOY, copy_toy
 
 SHARD = "model.safetensors-00001-of-00001.safetensors"
@@ -37,3 +40,42 @@ def test_a_refused_pull_says_why_and_leaves_nothing(hub, tmp_path, name, message
     assert (done.returncode, done.stderr.count("\n"), message in done.stderr) == (1, 1, True), done.stderr
     assert not list((tmp_path / "repo").iterdir())
     assert name == "org/cut" or not hub.weight_bytes_sent
+
+
+@pytest.mark.parametrize("ending", ["kill", "interrupt", "outage"])
+def test_an_interrupted_pull_resumes_at_its_stage(hub, tmp_path, toy, ending):
+    pull = ["pull", "org/toy", "--repo", tmp_path / "repo"]
+    hub.stall_after = 7_000_000  # within the second stage of layers
+    with subprocess.Popen(command(*pull), env=hub.environment, stderr=subprocess.PIPE, text=True) as process:
+        assert hub.stalled.wait(120)
+        process.send_signal({"kill": signal.SIGKILL, "interrupt": signal.SIGINT, "outage": 0}[ending])
+        hub.released.set()
+        assert ending != "outage" or "pull again to resume" in process.stderr.read()
+    repository = ovserve.Repository(tmp_path / "repo")
+    assert not repository.versions()
+
+    hub.stall_after, hub.weight_bytes_sent = None, 0
+    assert run_cli(*pull, env=hub.environment).returncode == 0
+    assert 3_000_000 < hub.weight_bytes_sent < 5_000_000
+    files = repository.find("org/toy").manifest.files
+    assert {name: files[name] for name in files if name.endswith(".bin")} == {
+        name: file for name, file in toy.manifest.files.items() if name.endswith(".bin")
+    }
+    assert [path.name for path in repository.root.iterdir()] == ["org"]
+
+
+def test_the_token_goes_to_the_hub_but_not_to_where_it_redirects(hub, tmp_path):
+    hub.redirect = storage = Hub(tmp_path / "storage")
+    storage.folders = hub.folders
+    done = run_cli("pull", "org/toy", "--repo", tmp_path / "repo", env=hub.environment | {"HF_TOKEN": "hf_made_up"})
+    storage.close()
+    assert done.returncode == 0
+    assert {headers["Authorization"] for _, _, headers in hub.requests} == {"Bearer hf_made_up"}
+    assert {headers["Authorization"] for _, _, headers in storage.requests} == {None}
+    assert len(hub.requests) < 30 < 100 < len(storage.requests)
+
+
+def test_a_plan_by_id_fetches_the_config_alone(hub, tmp_path):
+    done = run_cli("plan", "org/toy", "--repo", tmp_path / "repo", "--profile", "arc-b580", env=hub.environment)
+    assert "layers_004  full_attention + linear_attention  GPU" in done.stdout
+    assert {file for _, file, _ in hub.requests} == {"config.json"}

@@ -2,10 +2,10 @@ import numpy as np
 import psutil
 
 import ovserve
-from ovserve.engine import machine
 from ovserve.engine.batching import build_batch
-from ovserve.engine.paged_runner import split_blocks
+from ovserve.engine.paged_segment import split_blocks
 from ovserve.engine.scheduler import Chunk, Sequence
+from ovserve.placement import machine
 
 
 def test_caches_are_touched_only_as_used(repository, smol, llm):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from ovserve.engine.scheduler import PROMPT_TOKENS_BESIDE_STREAMS, Scheduler, Sequence, blocks_for
 from ovserve.graphs.batch import ZERO_ROW, Capacity
 
-ROOMY = Capacity(step_tokens=260, sequences=4, blocks=1000, rows=5)
+ROOMY = Capacity(step_tokens=256, sequences=4, blocks=1000, rows=5)
 
 
 def step(scheduler):

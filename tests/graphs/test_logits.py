@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
+from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.kernels.isa import ISAS
-from tests.support.forms import Driver, cut, form_logits, max_error, stored_logits
+from tests.support.forms import Driver, cut, form_logits, max_error, stored_logits, typical_error
 from tests.support.models import CASES, ROOT, TOY, random_tokens, reference_logits, write_random_model
 
 TOLERANCE = 1e-2
@@ -87,16 +88,18 @@ def test_a_cold_start_and_a_warm_one_match(real_model, tmp_path):
     folder, tokens, expected = real_model
     script = (
         "import sys, pathlib, numpy\n"
-        "from tests.support.forms import form_logits\n"
-        f"logits = [form_logits(pathlib.Path(sys.argv[1]), form, [{tokens}]) for form in {FORMS}]\n"
+        "from tests.support.forms import form_logits\n", typical_error
+        f"logits = [form_logits(pathlib.Path(sys.argv[1]), form, [{tokens}], cache=sys.argv[3])"
+        f" for form in {FORMS}]\n"
         "numpy.save(sys.argv[2], logits)"
     )
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_DEBUG_CACHE": "1"}
     for start, happens, never in (("cold", "data saved", "data loaded"), ("warm", "data loaded", "data saved")):
-        command = [sys.executable, "-c", script, folder, tmp_path / f"{start}.npy"]
+        command = [sys.executable, "-c", script, folder, tmp_path / f"{start}.npy", tmp_path / "stages"]
         log = subprocess.check_output(command, env=environment, cwd=ROOT, text=True)
         assert happens in log
         assert never not in log
+        assert len(list((tmp_path / "stages").iterdir())) == len(StoredModel(folder).stages)
         assert max_error(np.load(tmp_path / f"{start}.npy"), expected) < TOLERANCE
 
 
@@ -111,7 +114,7 @@ def test_each_instruction_set_matches(toy, toy_fp16, isa):
     pieces = cut(CASES[0]["prompt_ids"] * 3, 17, 18)
     assert max_error(Driver(toy_fp16.folder, isa).logits(pieces), stored_logits(toy_fp16.folder, pieces)) < 1e-3
     quantised = Driver(toy.folder, isa, exact=False).logits(pieces)
-    assert np.abs(quantised - stored_logits(toy.folder, pieces)).mean() < 0.05
+    assert typical_error(quantised, stored_logits(toy.folder, pieces)) < 0.05
 
 
 @pytest.mark.parametrize("random_model", ["odd-head-sizes"], indirect=True)
@@ -123,4 +126,4 @@ def test_compressed_forms_agree_where_groups_dont_divide(repository, random_mode
     assert np.corrcoef(stored.ravel(), expected.ravel())[0, 1] > (0.995 if precision == "int8" else 0.9)
     for form in ("cpu", "paged"):
         assert max_error(form_logits(folder, form, [tokens]), stored) < TOLERANCE
-        assert np.abs(form_logits(folder, form, [tokens], exact=False) - stored).mean() < 0.05
+        assert typical_error(form_logits(folder, form, [tokens], exact=False), stored) < 0.05

@@ -1,3 +1,4 @@
+import os
 import resource
 import shutil
 import signal
@@ -55,7 +56,7 @@ def test_pulls_at_once_get_a_version_each(tmp_path):
     assert sorted(path.name for path in (tmp_path / "repo").glob("*/*")) == ["1", "2", "3"]
 
 
-def test_a_killed_pull_shows_no_version_and_the_next_cleans_up(tmp_path):
+def test_a_killed_pull_shows_no_version_and_the_next_finishes_it(tmp_path):
     with subprocess.Popen(command("pull", TOY, "--repo", tmp_path)) as process:
         while process.poll() is None and not any(tmp_path.rglob("embeddings.bin")):
             time.sleep(0.002)
@@ -69,7 +70,7 @@ def test_a_killed_pull_shows_no_version_and_the_next_cleans_up(tmp_path):
 
 def test_a_full_disk_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    with pytest.raises(ovserve.ModelError, match="space"):
+    with pytest.raises(ovserve.ModelError, match=r"needs 3\d MiB of disk space, and 0 MiB is free"):
         ovserve.Repository(tmp_path).pull(str(TOY))
     assert not list(tmp_path.iterdir())
 
@@ -89,3 +90,11 @@ def test_a_damaged_or_newer_model_is_refused(stocked):
     for reference, message in (("toy@1", "head.bin is missing or truncated"), ("toy@2", "format 99")):
         with pytest.raises(ovserve.ModelError, match=message):
             ovserve.LLM(reference, stocked.root)
+
+
+def test_a_pull_abandoned_for_a_week_is_cleared(tmp_path):
+    for name, days in ((".pull-old", 8), (".pull-recent", 1)):
+        (tmp_path / name).mkdir()
+        os.utime(tmp_path / name, (0, time.time() - days * 24 * 3600))
+    ovserve.Repository(tmp_path).pull(str(TOY))
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".pull-recent", "toy"]

@@ -5,13 +5,13 @@ from itertools import count
 
 import numpy as np
 
-from ovserve.converters.manifest import stage_name
 from ovserve.engine.batching import build_batch
-from ovserve.engine.cpu_runner import CpuRunner
-from ovserve.engine.paged_runner import PagedRunner
+from ovserve.engine.cpu_segment import CpuSegment
+from ovserve.engine.paged_segment import CompiledStage, PagedSegment, Target
 from ovserve.engine.scheduler import Chunk, Sequence, blocks_for
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.batch import Capacity
+from ovserve.graphs.forms.cpu_buffers import Workspace
 from ovserve.graphs.kernels.isa import ISAS, best_isa
 from ovserve.graphs.runtime import ov
 
@@ -22,7 +22,7 @@ EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0
 def stored_logits(folder, pieces):
     """The IR on disk, run by a plain Core with nothing of ours, one piece of the tokens after another."""
     core = ov.Core()
-    names = ["embeddings", *map(stage_name, StoredModel(folder).manifest.layer_stages), "head"]
+    names = ["embeddings", *(stage.name for stage in StoredModel(folder).stages)]
     embeddings, *stages, head = (core.compile_model(folder / f"{name}.xml", "CPU", EXACT) for name in names)
     model, values, logits, position = StoredModel(folder).architecture, {}, [], 0
     for piece in pieces:
@@ -38,15 +38,18 @@ def stored_logits(folder, pieces):
 
 
 class Driver:
-    """`form` is "paged", "cpu", or the name of an instruction set."""
+    """`form` is "paged", "gather", "cpu", or the name of an instruction set."""
 
-    def __init__(self, folder, form, *, exact=True, threads=2, capacity=CAPACITY):
+    def __init__(self, folder, form, *, exact=True, threads=2, capacity=CAPACITY, cache=None):
         stored = StoredModel(folder)
         self.embeddings = stored.table("embeddings")
-        if form == "paged":
-            self.runner = PagedRunner(stored, capacity, "CPU", threads, exact=exact)
+        if form in ("paged", "gather"):
+            target = Target("CPU", exact, cache=cache)
+            stages = [CompiledStage(stored, stage, target, gather_experts=form == "gather") for stage in stored.stages]
+            self.stages, self.runner = stages, PagedSegment(stored.architecture, stages, capacity)
         else:
-            self.runner = CpuRunner(stored, capacity, ISAS.get(form) or best_isa(), threads, exact=exact)
+            workspace = Workspace(ISAS.get(form) or best_isa(), threads, exact=exact)
+            self.runner = CpuSegment(stored, stored.stages, capacity, workspace)
         # Blocks are handed out backwards, so that nothing can rely on their order.
         self._blocks, self._rows = count(capacity.blocks - 1, -1), count(1)
 
@@ -60,7 +63,7 @@ class Driver:
         batch = build_batch(chunks)
         arrays = {name: np.array(values, np.int32) for name, values in overrides.items()}
         batch = replace(batch, picked=np.arange(len(batch.tokens), dtype=np.int32), **arrays)
-        _, scores = self.runner.forward(batch, self.embeddings.decompress(batch.tokens))
+        self.final, scores = self.runner.forward(batch, self.embeddings.decompress(batch.tokens))
         for chunk in chunks:
             chunk.sequence.computed = chunk.end
         return np.split(scores.copy(), batch.begins[1:-1])
@@ -80,3 +83,8 @@ def cut(tokens, *ends):
 
 def max_error(a, b):
     return np.abs(a - b).max()
+
+
+def typical_error(a, b):
+    """For quantised activations, which send the odd token to another expert."""
+    return np.median(np.abs(a - b).mean(axis=1))

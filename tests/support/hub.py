@@ -22,13 +22,14 @@ def run_cli(*arguments, **options):
 class Hub(ThreadingHTTPServer):
     """Serves `folders` by id. `org/gated` is gated, and any other id doesn't exist."""
 
-    daemon_threads = True
+    daemon_threads, request_queue_size = True, 64
 
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folders = {}
         self.requests = []  # (method, file, headers)
         self.weight_bytes_sent = 0
+        self.redirect = None  # another Hub, which then sends the weights
         self.stall_after = None  # bytes of weights
         self.stalled, self.released = threading.Event(), threading.Event()
         self.environment = os.environ | {
@@ -58,6 +59,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(401, {"X-Error-Code": "GatedRepo" if name == "org/gated" else "RepoNotFound"})
         if not (hub.folders[name] / file).is_file():
             return self._reply(404, {"X-Error-Code": "EntryNotFound"})
+        if hub.redirect and self.command == "GET" and file.endswith(".safetensors"):
+            return self._reply(302, {"Location": hub.redirect.environment["HF_ENDPOINT"] + self.path})
         data = (hub.folders[name] / file).read_bytes()
         headers, status = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}, 200
         if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):

@@ -11,7 +11,10 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 TOY = ROOT / "tests/data/toy"
-CASES = json.loads((ROOT / "tests/data/toy_cases.json").read_text(encoding="utf-8"))
+TOY_MOE = ROOT / "tests/data/toy-moe"
+CASES, MOE_CASES = (
+    json.loads((ROOT / f"tests/data/{name}_cases.json").read_text(encoding="utf-8")) for name in ("toy", "toy_moe")
+)
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN_FILES = Path(os.environ.get("OVSERVE_TEST_QWEN", ROOT.parent / "shared/qwen"))
 DIRECT = {"temperature": 0, "chat_template_kwargs": {"enable_thinking": False}}
@@ -21,8 +24,10 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
-def copy_toy(folder, **config):
-    shutil.copytree(TOY, folder)
+def copy_toy(folder, toy=TOY, **config):
+    """The two toys share their tokenizer and template, which only the dense one's folder holds."""
+    shutil.copytree(TOY, folder, ignore=shutil.ignore_patterns("model.*"))
+    shutil.copytree(toy, folder, dirs_exist_ok=True)
     edit_json(folder / "config.json", **config)
     return folder
 
@@ -50,7 +55,7 @@ def write_random_model(folder, config):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(vocab_size=2050, **config))
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            spread = 0.3 if weight.ndim != 2 else weight.shape[1] ** -0.5
+            spread = 0.3 if weight.ndim == 1 or "conv" in name else weight.shape[-1] ** -0.5
             weight.copy_((weight * ("norm" in name) + torch.randn_like(weight) * spread).half())
     model.save_pretrained(folder)
     shutil.copy(TOY / "tokenizer.json", folder)

@@ -20,6 +20,11 @@ def available_memory() -> int:
     return available
 
 
+def usable_memory(limit: int | None) -> int:
+    available = available_memory()
+    return min(limit or available, available)
+
+
 def available_cores() -> int:
     """Physical cores: the kernels fill a core's vector units from one thread."""
     cores: int = psutil.cpu_count(logical=False) or psutil.cpu_count()

@@ -1,0 +1,1 @@
+"""GPUs to plan for without having them at hand. The figures are nominal."""

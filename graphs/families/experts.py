@@ -1,0 +1,40 @@
+"""The settings of a mixture of experts."""
+
+from typing import Any
+
+from msgspec import Struct, convert, structs
+
+from ovserve.graphs.architecture import Architecture, Experts, Size
+from ovserve.graphs.errors import ModelError
+
+# The kernels read experts in place, so they can't pad them to whole panels.
+_WIDTH_MULTIPLE = 32
+
+
+class _Config(Struct):
+    num_experts: Size
+    num_experts_per_tok: Size
+    moe_intermediate_size: Size
+    shared_expert_intermediate_size: int = 0
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: tuple[int, ...] | None = None
+
+
+def with_experts(dense: Architecture, settings: dict[str, Any]) -> Architecture:
+    # transformers 5 saves Qwen3-MoE's count under another name.
+    config = convert({"num_experts": settings.get("num_local_experts")} | settings, _Config)
+    if config.moe_intermediate_size % _WIDTH_MULTIPLE or dense.hidden % _WIDTH_MULTIPLE:
+        raise ModelError(f"Experts are supported only with widths that are multiples of {_WIDTH_MULTIPLE}.")
+    if config.num_experts_per_tok > config.num_experts:
+        raise ModelError("config.json gives each token more experts than there are.")
+    layers = frozenset(range(config.decoder_sparse_step - 1, len(dense.layers), config.decoder_sparse_step))
+    experts = Experts(
+        config.num_experts,
+        config.num_experts_per_tok,
+        config.moe_intermediate_size,
+        layers.difference(config.mlp_only_layers or ()),
+        config.norm_topk_prob,
+        config.shared_expert_intermediate_size,
+    )
+    return structs.replace(dense, experts=experts)

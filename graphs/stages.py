@@ -1,0 +1,68 @@
+"""The stages that a model is stored, placed and loaded in, and the weights that each holds."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from ovserve.graphs.architecture import Architecture
+from ovserve.graphs.decoder import Decoder
+from ovserve.graphs.forms.form import Form
+from ovserve.graphs.weights import Matrix, Tensor, Weights
+
+T = TypeVar("T")
+
+# Loading holds one stage twice, and on a GPU each stage has scratch memory of its own.
+_STAGE_WEIGHTS = 1280 << 20
+_MAX_STAGE_LAYERS = 4
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Some layers, or with none the head."""
+
+    layers: range = range(0)
+
+    @property
+    def name(self) -> str:
+        return f"layers_{self.layers.start:03}" if self.layers else "head"
+
+    def build(self, model: Architecture, weights: Weights, form: Form[T], hidden: T) -> dict[str, T]:
+        """The stage's outputs by name."""
+        decoder = Decoder(model, weights)
+        if self.layers:
+            return {"next_hidden": decoder.layers(form, hidden, self.layers)}
+        return dict(zip(("final", "scores"), decoder.head(form, hidden), strict=True))
+
+    def inventory(self, model: Architecture, weights: Weights) -> list[Matrix | Tensor]:
+        recorder = _Recorder(weights)
+        self.build(model, recorder, cast(Form[None], _NoForm()), None)
+        return recorder.asked
+
+
+def split_layers(model: Architecture) -> list[tuple[int, int]]:
+    """The first layer of each stage, and the one after its last."""
+    inner = model.experts.count * model.experts.width if model.experts else model.intermediate
+    step = max(1, min(_MAX_STAGE_LAYERS, _STAGE_WEIGHTS // (model.hidden * (3 * inner + 4 * model.hidden))))
+    return [(first, min(first + step, len(model.layers))) for first in range(0, len(model.layers), step)]
+
+
+def stages_of(spans: list[tuple[int, int]]) -> list[Stage]:
+    return [*(Stage(range(*span)) for span in spans), Stage()]
+
+
+class _Recorder:
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self.asked: list[Matrix | Tensor] = []
+
+    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        self.asked.append(matrix := self._weights.matrix(name, rows, columns))
+        return matrix
+
+    def floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        self.asked.append(tensor := self._weights.floats(name, shape))
+        return tensor
+
+
+class _NoForm:
+    def __getattr__(self, _operation: str) -> Any:
+        return lambda *_arguments, **_options: None

@@ -1,0 +1,65 @@
+"""`check`: shows an owner whether a model is right, within its plan, and how fast, on their device."""
+
+import os
+import time
+from argparse import Namespace
+
+from ovserve.bench.load import SAMPLING, WORKLOADS, Workload
+from ovserve.bench.prompts import unique_prompt
+from ovserve.chat.model import LoadedModel
+from ovserve.chat.replies import collect
+from ovserve.cli.common import load_options, print_table
+from ovserve.cli.plan import print_plan
+from ovserve.engine.engine import Engine
+from ovserve.engine.stored_model import StoredModel
+from ovserve.errors import ModelError, format_size
+from ovserve.placement import checks, gpus
+from ovserve.placement.start import loader_for
+from ovserve.repository.repository import Repository
+from ovserve.settings import Settings
+from ovserve.worker.watchdog import held_memory
+
+_MEMORY_MARGIN = 1.15
+
+
+def check(options: Namespace) -> None:
+    stored = StoredModel(Repository(options.repo).resolve(options.model).folder)
+    loader, started = loader_for(stored, Settings(**load_options(options))), time.monotonic()
+    loader.recheck = True
+    runner, plan = loader.load()
+    rows = [("load", f"{time.monotonic() - started:.1f} s", "")]
+    print_plan(plan)
+
+    for name, error in loader.findings.items():
+        rows.append((f"error against the CPU, {name}", f"{error:.4f}", _verdict(error <= checks.TOLERANCE)))
+    rows += [(f"{kind} on the GPU", reason, _verdict(False)) for kind, reason in loader.planner.banned.items()]
+    gpu = loader.planner.gpu
+    for memory in plan.memories:
+        used = gpus.used_memory(gpu) if gpu and memory.name == "GPU" else held_memory(os.getpid())
+        figure = f"{format_size(used)} of {format_size(memory.loaded)} planned"
+        rows.append((f"{memory.name} after loading", figure, _verdict(used <= memory.loaded * _MEMORY_MARGIN)))
+
+    model = LoadedModel(stored.folder, Engine(stored, runner, plan.capacity, plan.context_length))
+    try:
+        rows += [(f"speed, {name}", _speed(model, workload), "") for name, workload in WORKLOADS.items()]
+    finally:
+        model.close()
+    print()
+    print_table([("CHECK", "RESULT", ""), *rows])
+    if any(verdict == _verdict(False) for *_, verdict in rows):
+        raise ModelError("A check failed.")
+
+
+def _verdict(passed: bool) -> str:
+    return "ok" if passed else "FAILED"
+
+
+def _speed(model: LoadedModel, workload: Workload) -> str:
+    length = min(workload.prompt_tokens, model.engine.context_length // 2)
+    prompts = [model.tokenizer.encode(unique_prompt(length))[:length] for _ in range(workload.clients)]
+    options, started = SAMPLING | {"max_tokens": workload.output_tokens, "ignore_eos": True}, time.perf_counter()
+    usage = collect(model.complete(prompts, options).stream()).usage
+    seconds = time.perf_counter() - started
+    if workload.output_tokens == 1:
+        return f"{usage.prompt_tokens / seconds:.1f} prompt tokens/s"
+    return f"{usage.completion_tokens / seconds:.1f} tokens/s"

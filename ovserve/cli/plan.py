@@ -1,0 +1,60 @@
+"""`plan`."""
+
+from argparse import Namespace
+
+import msgspec
+
+from ovserve.cli.common import load_options, print_table
+from ovserve.converters.source import open_source
+from ovserve.engine.stored_model import StoredModel
+from ovserve.errors import ModelError, format_size
+from ovserve.placement import gpus, machine, sizes
+from ovserve.placement.plan import Plan
+from ovserve.placement.planner import Planner
+from ovserve.repository.repository import Repository
+from ovserve.settings import Settings
+
+
+def plan(options: Namespace) -> None:
+    settings, stored = Settings(**load_options(options)), Repository(options.repo).stored(options.model)
+    if stored and not options.precision:
+        size = sizes.measure_stored(StoredModel(stored.folder))
+    else:
+        size = sizes.measure_source(open_source(str(stored.folder) if stored else options.model), options.precision)
+
+    if not options.profile:
+        ram, gpu = machine.usable_memory(settings.memory_limit), gpus.find_gpu(settings.device)
+    elif (device := settings.device.strip().upper()) not in ("AUTO", "CPU", "GPU"):
+        raise ModelError("With a profile, the device is AUTO, CPU or GPU.")
+    else:
+        # A profile stands for another machine, which may have more memory than this one.
+        ram = settings.memory_limit or machine.available_memory()
+        gpu = None if device == "CPU" else gpus.read_profile(options.profile, ram)
+    result = Planner(size, settings, ram, gpu).plan()
+    if options.json:
+        print(msgspec.json.format(msgspec.json.encode(result), indent=1).decode())
+    else:
+        print_plan(result)
+
+
+def print_plan(plan: Plan) -> None:
+    print(f"GPU: {plan.gpu or 'none'}\n")
+    stages = [
+        (s.name, s.kind, s.device, s.experts or "-", *_sizes(s.weights, s.mapped, s.scratch)) for s in plan.stages
+    ]
+    print_table([("STAGE", "KIND", "DEVICE", "EXPERTS", "WEIGHTS", "MAPPED", "SCRATCH"), *stages])
+    print()
+    memories = [(m.name, *_sizes(m.available, m.loaded, m.peak, m.mapped, m.caches, m.total)) for m in plan.memories]
+    print_table([("MEMORY", "AVAILABLE", "LOADED", "COMPILE PEAK", "MAPPED", "CACHES UP TO", "IN ALL"), *memories])
+    print(f"\nIn all: loaded, mapped, and the caches of one client at {plan.working_context} tokens.")
+    print(
+        f"The context is {plan.context_length} tokens. Up to {plan.clients} clients share {plan.cache_tokens} tokens."
+    )
+    for reason, names in plan.reasons().items():
+        print(f"{len(names)} of {len(plan.stages)} stages run on the CPU: {reason}.")
+    if (ram := plan.memories[0]).loaded + ram.mapped > ram.available:
+        print("The mapped weights don't all fit in RAM, so some are read from disk as they are needed, which is slow.")
+
+
+def _sizes(*counts: int) -> list[str]:
+    return [format_size(count) if count else "-" for count in counts]

@@ -1,0 +1,83 @@
+"""The bytes of each stage, from a stored model or from a config and a recipe alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ovserve.converters.manifest import CONFIG
+from ovserve.converters.recipe import DEFAULT_PRECISION, RecipeOutline, load_recipe
+from ovserve.converters.source import Source
+from ovserve.engine.stored_model import StoredModel
+from ovserve.graphs.architecture import Architecture
+from ovserve.graphs.batch import BLOCK_TOKENS
+from ovserve.graphs.families import read_architecture
+from ovserve.graphs.stages import Stage, split_layers, stages_of
+from ovserve.graphs.weights import Matrix, Weights
+
+# The smallest group that the GPU's fused experts take.
+_FUSED_GROUP = 64
+
+
+@dataclass(frozen=True)
+class StageSize:
+    stage: Stage
+    kind: str  # stages of one kind compile to the same ops
+    dense: int
+    experts: int
+    largest: int  # tensor
+    fusable: bool  # its experts are in a form that the GPU's fused op runs
+    attention_layers: int
+    delta_layers: int
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    model: Architecture
+    stages: list[StageSize]
+    tables: int  # embeddings, which always stay in their mapped files
+
+    def block_bytes(self, float_size: int) -> int:
+        """One block of keys and values in one layer."""
+        return 2 * BLOCK_TOKENS * self.model.attention.key_heads * self.model.attention.size * float_size
+
+    def row_bytes(self, float_size: int) -> int:
+        """One row of recurrent state in one layer."""
+        shape = self.model.delta_net
+        return (shape.value_width * shape.key_size + shape.taps * shape.channels) * float_size if shape else 0
+
+
+def measure_stored(stored: StoredModel) -> ModelSize:
+    return _measure(stored.architecture, stored.stages, stored.manifest.rescoring_stage, stored.weights)
+
+
+def measure_source(source: Source, precision: str | None) -> ModelSize:
+    """Only config.json is read."""
+    model, recipe = read_architecture(source.read_json(CONFIG)), load_recipe(precision or DEFAULT_PRECISION)
+    return _measure(
+        model, stages_of(split_layers(model)), recipe.rescoring_stage(model), lambda _: RecipeOutline(recipe)
+    )
+
+
+def _measure(
+    model: Architecture, stages: list[Stage], rescoring: str | None, weights: Callable[[str], Weights]
+) -> ModelSize:
+    """`weights` gives those of a stage or a table by its name."""
+    rows = [weights(name).matrix(name, model.vocabulary, model.hidden) for name in {"embeddings", rescoring} if name]
+    sizes = [_measure_stage(model, stage, weights(stage.name)) for stage in stages]
+    return ModelSize(model, sizes, sum(part.nbytes for table in rows for part in table.parts))
+
+
+def _measure_stage(model: Architecture, stage: Stage, weights: Weights) -> StageSize:
+    held = stage.inventory(model, weights)
+    experts = [weight for weight in held if isinstance(weight, Matrix) and ".experts." in weight.values.name]
+    every, routed = ([part.nbytes for weight in group for part in weight.parts] for group in (held, experts))
+    mixers = [model.layers[layer] for layer in stage.layers]
+    return StageSize(
+        stage,
+        kind=" + ".join(sorted({*mixers, *["experts"] * bool(experts)})) or "head",
+        dense=sum(every) - sum(routed),
+        experts=sum(routed),
+        largest=max(every),
+        fusable=all(matrix.bits == 4 and matrix.columns // matrix.groups >= _FUSED_GROUP for matrix in experts),
+        attention_layers=mixers.count("full_attention"),
+        delta_layers=mixers.count("linear_attention"),
+    )
