@@ -4,6 +4,7 @@ These ops are private to OpenVINO, and only this module touches them.
 """
 
 import ctypes
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from ovserve.graphs.weights import Matrix, Tensor
 # Inputs that hold caches are named `KIND.LAYER`. The plugin picks their type and layout when it compiles.
 KV_CACHES = ("key_cache", "value_cache")
 STATE_TABLES = ("conv_state_table", "gated_delta_state_table")
+
+_SMALL_MATRIX = 2 << 20
 
 # The inputs of PagedAttention after `max_context_len` are for features that we don't use:
 # score aggregation, cache rotation, XAttention, sinks, adaptive eviction, token types and query bias.
@@ -79,6 +82,12 @@ class PagedForm(GraphForm):
             node.get_rt_info()[f"num_{kind}_heads"] = shape.key_heads
             node.get_rt_info()[f"{kind}_head_size"] = shape.size
         return node.output(0)
+
+    def _decompressed(self, matrix: Matrix, *rows: int) -> ov.Node:
+        # Routers and gates go in as float32, which a GPU without float16 arithmetic can't convert them to.
+        if matrix.bits == 16 and matrix.values.size <= _SMALL_MATRIX:
+            matrix = Matrix(replace(matrix.values, element="f32", data=matrix.decompress()))
+        return super()._decompressed(matrix, *rows)
 
     def _mix_experts(
         self, x: ov.Output, probabilities: ov.Node, mixture: ov.Output, chosen: ov.Output, weights: ExpertWeights

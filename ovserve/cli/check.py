@@ -45,7 +45,7 @@ def check(options: Namespace) -> None:
     finally:
         model.close()
     print()
-    print_table([("CHECK", "RESULT", ""), *rows])
+    print_table([("CHECK", "VERDICT", "RESULT"), *((name, verdict, result) for name, result, verdict in rows)])
     if any(verdict == _verdict(False) for *_, verdict in rows):
         raise ModelError("A check failed.")
 

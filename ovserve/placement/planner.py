@@ -24,7 +24,7 @@ _GPU_CACHE_BYTES = 2 << 30
 _GATHER_SCRATCH_BYTES = 3 << 30
 # How many of its largest activations, and of gathered projections, a compiled stage holds at once.
 _ACTIVATION_BUFFERS = 6
-_GATHER_BUFFERS = 2
+_GATHER_BUFFERS = 3
 _SHORTEST_CONTEXT = 512
 _WORKING_CONTEXT = 32_768
 

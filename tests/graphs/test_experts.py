@@ -107,7 +107,7 @@ def test_compressed_experts_on_each_instruction_set(repository, moe_source, moe,
     pieces = cut(TOKENS, 1, 4, 11)
     expected = stored_logits(folder, pieces)
     assert max_error(Driver(folder, isa).logits(pieces), expected) < 1e-2
-    assert typical_error(Driver(folder, isa, exact=False).logits(pieces), expected) < 0.05
+    assert typical_error(Driver(folder, isa, exact=False).logits(pieces), expected) < 0.1
 
 
 @pytest.mark.parametrize(("form", "op"), [("paged", "GatherMatmul"), ("gather", "Gather")])

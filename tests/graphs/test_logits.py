@@ -88,7 +88,7 @@ def test_a_cold_start_and_a_warm_one_match(real_model, tmp_path):
     folder, tokens, expected = real_model
     script = (
         "import sys, pathlib, numpy\n"
-        "from tests.support.forms import form_logits\n", typical_error
+        "from tests.support.forms import form_logits\n"
         f"logits = [form_logits(pathlib.Path(sys.argv[1]), form, [{tokens}], cache=sys.argv[3])"
         f" for form in {FORMS}]\n"
         "numpy.save(sys.argv[2], logits)"

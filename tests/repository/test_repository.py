@@ -70,7 +70,7 @@ def test_a_killed_pull_shows_no_version_and_the_next_finishes_it(tmp_path):
 
 def test_a_full_disk_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    with pytest.raises(ovserve.ModelError, match=r"needs 3\d MiB of disk space, and 0 MiB is free"):
+    with pytest.raises(ovserve.ModelError, match=r"needs 3\d MiB of disk space, and 1 KiB is free"):
         ovserve.Repository(tmp_path).pull(str(TOY))
     assert not list(tmp_path.iterdir())
 
