@@ -127,6 +127,7 @@ def integer_linear(isa: str, bits: int, block: int, asymmetric: bool) -> Kernel:
                 BAND,
                 words,
                 at(words, PREFETCH_BYTES),
+                1,
                 at(scales, panel * groups * width * (4 if asymmetric else 2)),
                 at(out, band * BAND * out_stride + panel * width),
                 out_stride,

@@ -11,10 +11,14 @@ _PAIRS = ((0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15))
 
 @emitted()
 def transpose_words(e: Emitter, isa_name: str, flips: int, rows: Value, row_bytes: Value, out: Value) -> None:
-    """[panel, words] becomes [words, panel], four words of eight rows at a time, with the bits `flips` inverted."""
+    """[panel, words] becomes [words, panel], four words of eight rows at a time, with the bits `flips` inverted.
+
+    The first half of the panel that follows is prefetched.
+    """
     width = ISAS[isa_name].panel
     for first in range(0, width, 8):
         with e.loop(row_bytes / 16) as step:
+            e.prefetch(rows + row_bytes * (width + first // 2) + step * 64)
             loaded = [(rows + row_bytes * (first + row) + step * 16).load(_FOUR_WORDS) for row in range(8)]
             a, b, c, d = (loaded[row].pick(range(8), loaded[row + 4]) for row in range(4))
             columns = [a.pick(singles, b).pick(pairs, c.pick(singles, d)) for singles in _SINGLES for pairs in _PAIRS]

@@ -87,6 +87,7 @@ def integer_product(
     x_rows: Value,
     panel: Value,
     ahead: Value,
+    sparseness: int,
     scales: Value,
     out: Value,
     out_stride: Value,
@@ -96,7 +97,7 @@ def integer_product(
 
     The panel is [words, columns] of 32-bit words, each with 4 or 8 consecutive weights of one column.
     Scales are float16 [groups, columns]. With zero points, each row of them is followed by one of shifts:
-    half the range, less the zero point. As many bytes as the panel has are prefetched from `ahead`.
+    half the range, less the zero point. The panel's bytes over `sparseness` are prefetched from `ahead`.
     """
     isa = ISAS[isa_name]
     words, word_bytes = block * bits // 32, isa.panel * 4
@@ -113,8 +114,8 @@ def integer_product(
         sums = [[e.variable((row + block + 4).load(I32).splat(isa.lanes)) for _ in range(2)] for row in inputs]
         with e.loop(e.constant(rows.type, words)) as word:
             offset = start + word * word_bytes
-            for line in range(0, word_bytes, _CACHE_LINE):
-                e.prefetch(ahead + offset + line)
+            for line in range(0, word_bytes, _CACHE_LINE * sparseness):
+                e.prefetch(ahead + (offset + line) / sparseness)
             packed = [(panel + offset + half * register.count).load(register) for half in range(2)]
             for nibble in range(8 // bits):
                 unpacked = [_nibbles(value, nibble) if bits == 4 else value for value in packed]

@@ -89,7 +89,7 @@ def test_the_limit_for_one_buffer_holds_for_weights_and_caches(planned):
 def test_a_model_larger_than_ram_is_planned_but_too_little_is_refused(planned):
     (ram,) = planned(CODER, ram=4 * GIB).memories
     assert ram.loaded + ram.caches < 4 * GIB < ram.mapped
-    with pytest.raises(ModelError, match=r"needs 9\d\d MiB of memory .* but has 512 MiB"):
+    with pytest.raises(ModelError, match=r"needs 8\d\d MiB of memory .* but has 512 MiB"):
         planned(CODER, ram=GIB // 2)
     with pytest.raises(ModelError, match=r"24.0 GiB for a context of 262144"):
         planned(CODER, ram=16 * GIB, context_length=262144)
