@@ -34,6 +34,10 @@ class _Place:
     shape: tuple[int, ...]
 
 
+def has_safetensors(source: Source) -> bool:
+    return source.has(_INDEX) or source.has(_SINGLE_FILE)
+
+
 class Shards:
     def __init__(self, source: Source, fp8_block: tuple[int, int] | None) -> None:
         """An FP8 checkpoint has one scale for each block of `fp8_block` rows and columns."""

@@ -40,10 +40,16 @@ def parse(value: Any, kind: type[T]) -> T:
     """Check users' data against a type."""
     try:
         # JSON has only strings for keys, and `logit_bias` has numbers there.
-        return msgspec.convert(msgspec.to_builtins(value, str_keys=True), kind, str_keys=True)
-    except (msgspec.ValidationError, TypeError) as error:
+        return msgspec.convert(msgspec.to_builtins(value, str_keys=True, enc_hook=_plain), kind, str_keys=True)
+    except (msgspec.ValidationError, TypeError, RecursionError) as error:
         field = re.search(r"at (?:`key` in )?`\$\.(\w+)", str(error))
         raise RequestError(f"{str(error).replace('`$.', '`')}.", field and field[1]) from error
+
+
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "tolist"):  # as NumPy's arrays and numbers have
+        raise TypeError(f"A value of type {type(value).__name__} can't be part of a request")
+    return value.tolist()
 
 
 def parse_options(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Options:

@@ -158,6 +158,12 @@ def test_bad_options_are_refused(llm, options):
         llm.chat("Hi", **options)
 
 
+def test_numpy_values_are_welcome(llm):
+    assert (
+        len(llm.complete(np.array([5, 6]), max_tokens=np.int64(3), top_p=np.float32(0.5), ignore_eos=True).tokens) == 3
+    )
+
+
 def test_closing_ends_running_requests(repository, toy):
     llm = ovserve.LLM("toy", repository.root)
     stream = llm.stream("Hi", ignore_eos=True)

@@ -10,6 +10,7 @@ from ovserve.converters.adoption.graph import ExportedGraph, UnknownPatternError
 from ovserve.converters.adoption.matching import Matcher, Product
 from ovserve.converters.layout import GATED_HALVES, gated_rows
 from ovserve.converters.readahead import read_ahead, slices
+from ovserve.converters.shards import has_safetensors
 from ovserve.converters.source import Source
 from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.errors import ModelError
@@ -23,7 +24,7 @@ _GROUP_MULTIPLE = 32
 
 
 def is_export(source: Source) -> bool:
-    return any(source.has(f"{name}.xml") for name in (_LANGUAGE_MODEL, _DECODER))
+    return not has_safetensors(source) and any(source.has(f"{name}.xml") for name in (_LANGUAGE_MODEL, _DECODER))
 
 
 class AdoptedWeights:

@@ -47,7 +47,7 @@ class ChatTemplate:
             return self._template.render(
                 _protect(variables, self._user_text), messages=messages, add_generation_prompt=True
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from error
 
 

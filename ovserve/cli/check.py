@@ -13,6 +13,7 @@ from ovserve.cli.plan import print_plan
 from ovserve.engine.engine import Engine
 from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import ModelError, format_size
+from ovserve.graphs.kernels.isa import best_isa
 from ovserve.placement import checks, gpus
 from ovserve.placement.start import loader_for
 from ovserve.repository.repository import Repository
@@ -28,6 +29,7 @@ def check(options: Namespace) -> None:
     loader.recheck = True
     runner, plan = loader.load()
     rows = [("load", f"{time.monotonic() - started:.1f} s", "")]
+    rows.append(("CPU kernels", isa.name if (isa := best_isa()) else "none: OpenVINO's ops", ""))
     print_plan(plan)
 
     for name, error in loader.findings.items():

@@ -48,7 +48,7 @@ def print_plan(plan: Plan) -> None:
     print_table([("MEMORY", "AVAILABLE", "LOADED", "COMPILE PEAK", "MAPPED", "CACHES UP TO", "IN ALL"), *memories])
     print(f"\nIn all: loaded, mapped, and the caches of one client at {plan.working_context} tokens.")
     print(
-        f"The context is {plan.context_length} tokens. Up to {plan.clients} clients share {plan.cache_tokens} tokens."
+        f"Context: {plan.context_length} tokens. Clients at once: {plan.clients}, sharing {plan.cache_tokens} tokens."
     )
     for reason, names in plan.reasons().items():
         print(f"{len(names)} of {len(plan.stages)} stages run on the CPU: {reason}.")

@@ -68,20 +68,27 @@ class Loader:
         """Why stages of this kind can't be trusted to the GPU."""
         gpu, stage, tokens = self.planner.gpu, self._stages[planned.name], self._passage
         assert gpu
-        step = (
-            min(plan.capacity.step_tokens, plan.capacity.sequences) if not stage.layers else plan.capacity.step_tokens
-        )
-        before, allowed = gpus.used_memory(gpu), (planned.weights + planned.scratch) * _MEMORY_FACTOR + _MEMORY_SLACK
+        # The head never scores more tokens at once than there are sequences.
+        step = plan.capacity.step_tokens if stage.layers else plan.capacity.sequences
+        before, expected = gpus.used_memory(gpu), planned.weights + planned.scratch
+
+        def excess() -> str | None:
+            used = gpus.used_memory(gpu) - before
+            verdict = f"its first {planned.kind} stage took {format_size(used)}, not {format_size(expected)}"
+            return verdict if used > expected * _MEMORY_FACTOR + _MEMORY_SLACK else None
+
         try:
             compiled = self._compile(planned)
-            if (used := gpus.used_memory(gpu) - before) > allowed:
-                return f"its first {planned.kind} stage took {format_size(used)}, not {format_size(planned.weights)}"
+            if verdict := excess():
+                return verdict
             segment = PagedSegment(self.stored.architecture, [compiled], checks.passage_capacity(tokens, step))
             found = checks.run_passage(segment.forward, tokens, self._embedded, step)
         except RuntimeError as error:
             return f"its first {planned.kind} stage failed to run ({CompileError.reason_for(error)})"
         except CompileError as error:
             return f"its first {planned.kind} stage failed to compile ({error.reason})"
+        if verdict := excess():
+            return verdict
         # A layer changes the residual stream little, so the change is what is compared.
         base = self._embedded if stage.layers else 0
         error_size = checks.disagreement(found - base, self._on_cpu(stage, self._embedded) - base)

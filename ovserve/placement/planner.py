@@ -19,7 +19,7 @@ GPU_RUNTIME_BYTES = 400 << 20
 _GPU_SHARE = 0.95
 # The rest of what is free is left to activations and to other programs.
 _CACHE_SHARE = 0.75
-# A GPU's caches are allocated whole, so they get no more than this unless the context length needs it.
+# A GPU's caches are allocated whole, so they get no more than this unless one client's context needs it.
 _GPU_CACHE_BYTES = 2 << 30
 _GATHER_SCRATCH_BYTES = 3 << 30
 # How many of its largest activations, and of gathered projections, a compiled stage holds at once.
@@ -107,8 +107,7 @@ class Planner:
             return f"a tensor is over the GPU's limit of {format_size(self.gpu.max_buffer)} for one buffer"
         host, device = self._loads(on_gpu)
         # The default context is not squeezed to nothing for the sake of one more stage.
-        context = self.settings.context_length or min(self.size.model.context, _WORKING_CONTEXT // 4)
-        needed = device.fixed + device.caches(context, 1) / _CACHE_SHARE
+        needed = device.fixed + device.caches(self._wanted_context, 1)
         if needed > self.gpu.memory * _GPU_SHARE:
             return f"the GPU's {format_size(self.gpu.memory)} is full"
         # While a stage compiles, its weights are in host memory too.
@@ -137,8 +136,8 @@ class Planner:
         sequences = min(self.settings.max_sequences, tokens)
         most_blocks = math.inf
         if self.gpu and on_gpu:
-            free_on_gpu = (self.gpu.memory * _GPU_SHARE - device.fixed) * _CACHE_SHARE
-            budgets.append((device, min(free_on_gpu, _GPU_CACHE_BYTES)))
+            wanted = max(_GPU_CACHE_BYTES, device.caches(self._wanted_context, 1))
+            budgets.append((device, min(self.gpu.memory * _GPU_SHARE - device.fixed, wanted)))
             if device.block:
                 most_blocks = self.gpu.max_buffer // (self.size.block_bytes(self._kv_size) // 2)
             if device.row:
@@ -220,6 +219,10 @@ class Planner:
     @property
     def _least_context(self) -> int:
         return self.settings.context_length or min(self.size.model.context, _SHORTEST_CONTEXT)
+
+    @property
+    def _wanted_context(self) -> int:
+        return self.settings.context_length or min(self.size.model.context, _WORKING_CONTEXT)
 
     @property
     def _kv_size(self) -> int:
