@@ -1,6 +1,8 @@
-"""Pulls a model and loads it in a worker, and prints the memory that each took beside the plan. Linux only."""
+"""Pulls a model and loads it on the CPU, and prints the memory that each took beside the plan. Linux only."""
 
 import argparse
+import multiprocessing
+import os
 import subprocess
 import sys
 import time
@@ -10,32 +12,43 @@ from pathlib import Path
 import psutil
 
 from ovserve import Repository
-from ovserve.cli.common import print_table
-from ovserve.engine.stored_model import StoredModel
-from ovserve.placement.start import loader_for
 from ovserve.settings import Settings
-from ovserve.worker.client import WorkerEngine
 
 NAME = "measured"
 
 
-def status(pid: int) -> dict[str, int]:
-    lines = [line.split() for line in Path(f"/proc/{pid}/status").read_text().splitlines()]
-    return {line[0].rstrip(":"): int(line[1]) << 10 for line in lines if line[-1] == "kB"}
+def resident(pid: int) -> tuple[int, int]:
+    """Now and at the peak, in MiB, mapped files included."""
+    words = Path(f"/proc/{pid}/status").read_text().split()
+    return int(words[words.index("VmRSS:") + 1]) >> 10, int(words[words.index("VmHWM:") + 1]) >> 10
 
 
-def pull_peak(source: str, repo: Path) -> int:
-    """The peaks of the pull and of its tokenizer's process, added as if they came at once."""
-    pull = psutil.Popen([sys.executable, "-m", "ovserve", "pull", source, "--name", NAME, "--repo", repo])
-    peaks = {}
-    while pull.poll() is None:
-        with suppress(OSError, KeyError, psutil.Error):  # one has just ended
-            for process in (pull, *pull.children()):
-                peaks[process.pid] = status(process.pid)["VmHWM"]
+def pull(source: str, repo: Path) -> str:
+    started, peaks = time.monotonic(), {}
+    command = psutil.Popen([sys.executable, "-m", "ovserve", "pull", source, "--name", NAME, "--repo", repo])
+    while command.poll() is None:
+        with suppress(OSError, ValueError, psutil.Error):  # one has just ended
+            for process in (command, *command.children()):
+                peaks[process.pid] = resident(process.pid)[1]
         time.sleep(0.05)
-    if pull.returncode:
-        raise subprocess.CalledProcessError(pull.returncode, "ovserve pull")
-    return sum(peaks.values())
+    if command.returncode:
+        raise subprocess.CalledProcessError(command.returncode, "ovserve pull")
+    # The tokenizer has a process of its own. The peaks are added as if they came at once.
+    return f"Conversion: {time.monotonic() - started:.0f} s, and a peak of {sum(peaks.values())} MiB"
+
+
+def load(folder: Path) -> str:
+    sys.modules["scipy"] = None  # type: ignore[assignment]  # as in a server's worker
+    from ovserve.engine.stored_model import StoredModel
+    from ovserve.placement.start import loader_for
+
+    started = time.monotonic()
+    _runner, plan = loader_for(StoredModel(folder), Settings("CPU")).load()
+    (loaded, peak), ram = resident(os.getpid()), plan.memories[0]
+    return (
+        f"Loading: {time.monotonic() - started:.1f} s; {loaded} MiB loaded ({ram.loaded >> 20} planned), "
+        f"and a peak of {peak} MiB ({ram.peak >> 20} planned)"
+    )
 
 
 def main() -> None:
@@ -43,29 +56,11 @@ def main() -> None:
     parser.add_argument("source", help="a Hugging Face id or a folder")
     parser.add_argument("--repo", type=Path, required=True, help=f"gets the model, under the name '{NAME}'")
     options = parser.parse_args()
-
-    started = time.monotonic()
-    conversion = pull_peak(options.source, options.repo)
-    print(f"Pulled in {time.monotonic() - started:.0f} s")
-    folder, settings = Repository(options.repo).find(NAME).folder, Settings("CPU")
-    ram = loader_for(StoredModel(folder), settings).planner.plan().memories[0]
-    WorkerEngine(folder, settings).close()  # the first load may compile kernels
-    started = time.monotonic()
-    engine = WorkerEngine(folder, settings)
-    print(f"Loaded in {time.monotonic() - started:.1f} s")
-    worker = status(engine.process.pid)
-    maps = psutil.Process(engine.process.pid).memory_maps()
-    engine.close()
-
-    # The first step has read some mapped weights, which the plan counts apart.
-    mapped = sum(region.rss for region in maps if region.path.startswith(str(folder.resolve())))
-    rows = [
-        ("conversion peak", conversion, 0),
-        ("loaded", worker["VmRSS"] - mapped, ram.loaded),
-        ("mapped, after one step", mapped, 0),
-        ("peak while loading", worker["VmHWM"], ram.peak),
-    ]
-    print_table([("MiB", "measured", "planned"), *((name, *(str(n >> 20 or "-") for n in row)) for name, *row in rows)])
+    print(pull(options.source, options.repo))
+    # Each load gets a new process. The first may compile kernels, so the second is the one reported.
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        reports = [pool.apply(load, [Repository(options.repo).find(NAME).folder]) for _ in range(2)]
+    print(reports[-1])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Parses the command line. A command's module is imported only when it runs, so that help is instant."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -18,6 +19,8 @@ _MODEL_HELP = "a name in the repository, as NAME or NAME@2; or a Hugging Face id
 def main(arguments: list[str] | None = None) -> int:
     options = _parse(sys.argv[1:] if arguments is None else arguments)
     logging.basicConfig(format="%(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale can't
     module, function = options.command.split(":")
     try:
         getattr(import_module(f"ovserve.cli.{module}"), function)(options)

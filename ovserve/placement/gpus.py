@@ -26,7 +26,7 @@ class Gpu:
 
 
 class _Profile(msgspec.Struct, forbid_unknown_fields=True):
-    name: str
+    name: Annotated[str, msgspec.Meta(min_length=1)]
     hw_matmul: bool
     max_buffer_gib: _Positive
     memory_gib: _Positive | None = None

@@ -38,7 +38,7 @@ def exported_logits(folder):
     return core.compile_model(folder / graph, "CPU", properties).create_infer_request().infer(inputs)["logits"][0]
 
 
-@pytest.fixture(scope="module", params=["dense-awq", "moe", "qwen3_moe", "qwen2"])
+@pytest.fixture(scope="module", params=["dense-awq", "moe", "qwen3_moe", "qwen2", "qwen3_moe-1.27", "qwen3-1.23"])
 def adopted(request, repository, tmp_path_factory):
     source = unpack(request.param, tmp_path_factory.mktemp("export") / f"export-{request.param}")
     return source, repository.pull(str(source)), exported_logits(source)
