@@ -138,7 +138,9 @@ class Loader:
     def _on_cpu(self, stage: Stage, hidden: np.ndarray) -> np.ndarray:
         tokens = self._passage[: len(hidden)]
         segment = self._host().segment([stage], checks.passage_capacity(tokens, len(tokens)))
-        return checks.run_passage(segment.forward, tokens, hidden, len(tokens))
+        outputs = checks.run_passage(segment.forward, tokens, hidden, len(tokens))
+        self.stored.weights(stage.name).release()
+        return outputs
 
     def _host(self) -> Host:
         settings = self.planner.settings

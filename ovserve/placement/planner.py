@@ -21,6 +21,8 @@ _GPU_SHARE = 0.95
 _CACHE_SHARE = 0.75
 # A GPU's caches are allocated whole, so they get no more than this unless one client's context needs it.
 _GPU_CACHE_BYTES = 2 << 30
+# What caches may take from the mapped weights, when RAM can't hold both.
+_CROWDED_CACHE_BYTES = 2 << 30
 _GATHER_SCRATCH_BYTES = 3 << 30
 # How many of its largest activations, and of gathered projections, a compiled stage holds at once.
 _ACTIVATION_BUFFERS = 6
@@ -131,7 +133,7 @@ class Planner:
     def _capacity(self, in_ram: _Load, device: _Load, on_gpu: set[str]) -> Capacity:
         # Mapped weights keep their room if they can, as a model that must be read from disk is slow.
         free = self.ram - in_ram.fixed
-        budgets = [(in_ram, max(free - in_ram.mapped, min(free / 4, _GPU_CACHE_BYTES)) * _CACHE_SHARE)]
+        budgets = [(in_ram, max(free - in_ram.mapped, min(free / 4, _CROWDED_CACHE_BYTES)) * _CACHE_SHARE)]
         tokens = self._step_tokens(on_gpu)
         sequences = min(self.settings.max_sequences, tokens)
         most_blocks = math.inf
