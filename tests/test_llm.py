@@ -66,6 +66,12 @@ def test_sampling_defaults_come_from_the_model(llm):
     assert (options.temperature, options.top_k, options.top_p) == (0.5, 20, 0.95)
 
 
+def test_a_model_without_sampling_settings_gets_narrow_ones(repository, smol):
+    with ovserve.LLM(smol.name, repository.root) as llm:
+        options = llm._chat("Hi", {"top_p": 1}).options
+    assert (options.temperature, options.top_k, options.top_p) == (0.7, 20, 1)
+
+
 def test_the_head_is_rescored_after_biases(repository, toy):
     """A token that only a bias brings to the top gets its 8-bit score too."""
     prompt, unlikely = [2023, 277, 198], 1234

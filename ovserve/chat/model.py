@@ -12,6 +12,9 @@ from ovserve.engine.events import TokenEngine
 from ovserve.errors import RequestError
 from ovserve.request import Chat, parse_options
 
+# For a model that names no settings. Drawing from the whole vocabulary makes a small model ramble.
+_UNSTATED_SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
+
 
 class LoadedModel:
     def __init__(self, folder: Path, engine: TokenEngine) -> None:
@@ -19,7 +22,8 @@ class LoadedModel:
         self.engine, self._template = engine, None
         try:
             manifest = read_manifest(folder)
-            self._defaults, self.tokenizer = manifest.sampling, Tokenizer(folder, manifest.vocabulary)
+            self._defaults = manifest.sampling or _UNSTATED_SAMPLING
+            self.tokenizer = Tokenizer(folder, manifest.vocabulary)
             if (folder / TEMPLATE).is_file():
                 self._template = ChatTemplate((folder / TEMPLATE).read_text(encoding="utf-8"), manifest.vocabulary)
         except BaseException:
