@@ -26,12 +26,13 @@ def convert(source: Source, precision: str | None, folder: Path) -> Manifest:
     """Stages that `folder` already holds, from an interrupted conversion of the same source, are kept."""
     # The small files come first, so that an unusable model is refused before its weights are fetched.
     model = read_architecture(source.read_json(CONFIG))
-    if is_export(source) and precision:
+    adopting = is_export(source)
+    if adopting and precision:
         raise ModelError(
             f"{source.name} is an OpenVINO export, whose weights are taken as they are; omit the precision."
         )
-    precision = _ADOPTED if is_export(source) else precision or DEFAULT_PRECISION
-    recipe = None if is_export(source) else load_recipe(precision)
+    precision = _ADOPTED if adopting else precision or DEFAULT_PRECISION
+    recipe = None if adopting else load_recipe(precision)
     vocabulary = text_settings.read_vocabulary(source)
     if vocabulary.size > model.vocabulary:
         raise ModelError(f"The tokenizer has {vocabulary.size} tokens, but the model only {model.vocabulary}.")

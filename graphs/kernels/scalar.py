@@ -36,12 +36,6 @@ def store_float(e: Emitter, size: int, target: Value, index: Value, x: Value) ->
     (target + index * size).store(x.convert("fptrunc", F16) if size == 2 else x)
 
 
-@emitted(types.float32)
-def load_float(e: Emitter, size: int, source: Value, index: Value) -> Value:
-    address = source + index * size
-    return address.load(F16).convert("fpext", F32) if size == 2 else address.load(F32)
-
-
 @helper
 def sigmoid(x: f32) -> f32:
     return f32(1) / (f32(1) + exp(-x))

@@ -38,7 +38,7 @@ class Engine:
         self._vocabulary = stored.manifest.vocabulary
         self._embeddings = stored.table("embeddings")
         rescoring = stored.manifest.rescoring_stage
-        self._rescoring = self._embeddings if rescoring == "embeddings" else rescoring and stored.table(rescoring)
+        self._rescoring = stored.table(rescoring) if rescoring else None
 
         self._jobs: dict[Sequence, _Job] = {}
         self._changed = threading.Condition()
@@ -55,7 +55,7 @@ class Engine:
     def submit(self, prompt: list[int], options: Options, index: int, deliver: Deliver) -> Cancel:
         sequence = Sequence(list(prompt))
         job = _Job(
-            Sampler(options, prompt, index, self._rescoring or None),
+            Sampler(options, prompt, index, self._rescoring),
             min(self.context_length, len(prompt) + (options.max_tokens or self.context_length)),
             frozenset(() if options.ignore_eos else self._vocabulary.end_tokens),
             deliver,

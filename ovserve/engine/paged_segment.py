@@ -62,15 +62,15 @@ class Target:
 class CompiledStage:
     def __init__(self, stored: StoredModel, stage: Stage, target: Target, *, gather_experts: bool = False) -> None:
         self.stage, self.target = stage, target
-        self.weights, form = stored.weights(stage.name), PagedForm(stored.architecture, gather_experts=gather_experts)
+        weights, form = stored.weights(stage.name), PagedForm(stored.architecture, gather_experts=gather_experts)
         self._borrowed = form.borrowed
         hidden = form.hidden() if stage.layers else form.pick(form.hidden())
-        graph = form.finish(stage.name, **stage.build(stored.architecture, self.weights, form, hidden))
+        graph = form.finish(stage.name, **stage.build(stored.architecture, weights, form, hidden))
         try:
             self.model = core().compile_model(graph, target.device, target.properties)
         except RuntimeError as error:
             raise CompileError(target.device, error) from error
-        self.weights.release()
+        weights.release()
 
 
 class PagedSegment:

@@ -25,7 +25,7 @@ Forward = Callable[[Batch, np.ndarray], tuple[np.ndarray, ...]]
 
 
 def passage_tokens(folder: Path, vocabulary: Vocabulary) -> list[int]:
-    from ovserve.chat.tokenizer import Tokenizer  # only a first load on a GPU needs it
+    from ovserve.chat.tokenizer import Tokenizer  # only a load on a GPU needs it
 
     return vocabulary.prompt_prefix + Tokenizer(folder, vocabulary).encode(PASSAGE)
 

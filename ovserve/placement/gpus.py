@@ -59,7 +59,7 @@ def find_gpu(name: str) -> Gpu | None:
     device = name.strip().upper()
     if device == "CPU":
         return None
-    present = [_describe(found) for found in core().get_property("GPU", "AVAILABLE_DEVICES")] if _has_gpu() else []
+    present = [_describe(number) for number in _gpu_numbers()]
     if device == "AUTO":
         intel = [gpu for gpu in present if "Intel" in gpu.name]
         return max(intel, key=lambda gpu: (not gpu.shares_ram, gpu.hw_matmul, gpu.memory), default=None)
@@ -75,12 +75,12 @@ def used_memory(gpu: Gpu) -> int:
     return sum(core().get_property(gpu.device, "GPU_MEMORY_STATISTICS").values())
 
 
-def _has_gpu() -> bool:
+def _gpu_numbers() -> list[str]:
     """Listing every device would load every plugin, which costs time and memory."""
     try:
-        return bool(core().get_property("GPU", "AVAILABLE_DEVICES"))
+        return core().get_property("GPU", "AVAILABLE_DEVICES")
     except RuntimeError:  # no OpenCL
-        return False
+        return []
 
 
 def _describe(number: str) -> Gpu:
