@@ -5,13 +5,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ovserve.converters import text_settings
 from ovserve.converters.adoption.weights import AdoptedWeights, is_export
 from ovserve.converters.checkpoint import Checkpoint
-from ovserve.converters.manifest import CONFIG, MANIFEST, TEMPLATE, Manifest, describe_file
+from ovserve.converters.manifest import CONFIG, MANIFEST, Manifest, describe_file
 from ovserve.converters.recipe import DEFAULT_PRECISION, Recipe, load_recipe
 from ovserve.converters.source import Source
-from ovserve.converters.tokenizer import converting_tokenizer
+from ovserve.converters.text_files import writing_text_files
 from ovserve.converters.writer import StageFile, StreamedWeights, stage_file, table_file, write_stage
 from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.errors import ModelError, format_size
@@ -33,16 +32,10 @@ def convert(source: Source, precision: str | None, folder: Path) -> Manifest:
         )
     precision = _ADOPTED if adopting else precision or DEFAULT_PRECISION
     recipe = None if adopting else load_recipe(precision)
-    vocabulary = text_settings.read_vocabulary(source)
-    if vocabulary.size > model.vocabulary:
-        raise ModelError(f"The tokenizer has {vocabulary.size} tokens, but the model only {model.vocabulary}.")
-    sampling = text_settings.read_sampling(source)
-    (folder / CONFIG).write_text(source.read_text(CONFIG), encoding="utf-8")
-    if template := text_settings.read_template(source):
-        (folder / TEMPLATE).write_text(template, encoding="utf-8")
-
     spans, rescoring = split_layers(model), recipe.rescoring_stage(model) if recipe else None
-    with converting_tokenizer(source.read_text(text_settings.TOKENIZER_JSON), folder):
+    with writing_text_files(source, folder) as text:
+        if text.vocabulary.size > model.vocabulary:
+            raise ModelError(f"The tokenizer has {text.vocabulary.size} tokens, but the model only {model.vocabulary}.")
         weights = _compressed(source, model, recipe) if recipe else AdoptedWeights(source, model)
         files = [table_file(name, model, weights) for name in dict.fromkeys(["embeddings", rescoring]) if name]
         _write(files + [stage_file(stage, model, weights) for stage in stages_of(spans)], weights, folder)
@@ -54,8 +47,8 @@ def convert(source: Source, precision: str | None, folder: Path) -> Manifest:
         recipe=recipe,
         layer_stages=spans,
         rescoring_stage=rescoring,
-        vocabulary=vocabulary,
-        sampling=sampling,
+        vocabulary=text.vocabulary,
+        sampling=text.sampling,
         files={path.name: describe_file(path) for path in sorted(folder.iterdir()) if path.name != MANIFEST},
     )
     manifest.write(folder)

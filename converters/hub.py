@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
 from ovserve.converters.manifest import CONFIG
 from ovserve.converters.source import InterruptedPullError, Source, read_range
@@ -44,11 +43,16 @@ class HubSource(Source):
         for pause in _RETRY_SECONDS:
             try:
                 return self._get(file, offset, length)
-            except (httpx2.HTTPError, errors.HfHubHTTPError):
+            except (httpx.HTTPError, errors.HfHubHTTPError):
                 self._locations.pop(file, None)  # it may have expired
                 time.sleep(pause)
         with self._explained():
             return self._get(file, offset, length)
+
+    def fetch(self, patterns: list[str], download: Path) -> Path:
+        with self._explained():
+            hub.snapshot_download(self.name, revision=self.revision, allow_patterns=patterns, local_dir=download)
+        return download
 
     def _get(self, file: str, offset: int, length: int) -> bytes:
         url = self._locations.get(file) or self._url(file)
@@ -62,7 +66,7 @@ class HubSource(Source):
                 raise ModelError(f"This hub doesn't serve ranges of files; download {self.name}, and pull the folder.")
             data = response.read()
         if len(data) != length:
-            raise httpx2.ReadError("the reply was cut short")
+            raise httpx.ReadError("the reply was cut short")
         self._locations[file] = str(response.url)
         return data
 
@@ -97,5 +101,5 @@ class HubSource(Source):
                 advice = "check the spelling, or set HF_TOKEN if it is private"
                 raise ModelError(f"{name} is not a folder, and the hub doesn't offer it: {advice}.") from error
             raise InterruptedPullError(f"The hub answered {status} for {name}; pull again to resume.") from error
-        except (httpx2.HTTPError, errors.OfflineModeIsEnabled) as error:
+        except (httpx.HTTPError, errors.OfflineModeIsEnabled) as error:
             raise InterruptedPullError(f"The hub can't be reached for {name}; pull again to resume.") from error

@@ -2,14 +2,18 @@
 
 import hashlib
 from pathlib import Path
+from typing import Literal, TypeVar
 
 import msgspec
 
 from ovserve.converters.recipe import Recipe
 from ovserve.graphs.errors import ModelError
 
+T = TypeVar("T")
+Task = Literal["generation", "embeddings", "rerank", "tensors"]
 FORMAT = 1
 MANIFEST = "manifest.json"
+ORIGIN = "ovserve_origin.json"
 CONFIG = "config.json"
 TEMPLATE = "chat_template.jinja"
 TOKENIZER = "openvino_tokenizer.xml"
@@ -39,7 +43,26 @@ class Vocabulary(msgspec.Struct, frozen=True):
     template_variables: dict[str, str]
 
 
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+class Origin(msgspec.Struct, frozen=True):
+    """The record of a model that is stored as optimum-intel exports it."""
+
+    source: str
+    revision: str
+    precision: str
+    task: Task
+
+
+class TextSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The part of a manifest that the chat layer reads, whichever engine runs the model."""
+
+    vocabulary: Vocabulary
+    sampling: dict[str, int | float]
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1))
+
+
+class Manifest(TextSettings, frozen=True, kw_only=True):
     format: int = FORMAT
     source: str
     revision: str
@@ -47,16 +70,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     recipe: Recipe | None  # an adopted export has none
     layer_stages: list[tuple[int, int]]  # the first layer of each, and the one after its last
     rescoring_stage: str | None  # the stage whose 8-bit rows refine a 4-bit head
-    vocabulary: Vocabulary
-    sampling: dict[str, int | float]
     files: dict[str, File]
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files.values())
-
-    def write(self, folder: Path) -> None:
-        (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1))
 
     def check_files(self, folder: Path) -> None:
         """Sizes only: hashing would read the whole model at every load."""
@@ -64,19 +82,28 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
             if not (folder / name).is_file() or (folder / name).stat().st_size != file.size:
                 raise ModelError(f"{folder / name} is missing or truncated; pull the model again.")
 
+    def check_hashes(self, folder: Path) -> None:
+        self.check_files(folder)
+        for name, file in self.files.items():
+            if describe_file(folder / name) != file:
+                raise ModelError(f"{folder / name} is corrupt; copy or pull the model again.")
+
 
 class _Versioned(msgspec.Struct):
     format: int
 
 
 def read_manifest(folder: Path) -> Manifest:
+    if (version := read_record(folder / MANIFEST, _Versioned).format) > FORMAT:
+        raise ModelError(f"{folder} is in format {version}, and this ovserve reads up to {FORMAT}; upgrade it.")
+    return read_record(folder / MANIFEST, Manifest)
+
+
+def read_record(path: Path, kind: type[T]) -> T:
     try:
-        text = (folder / MANIFEST).read_bytes()
-        if (version := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
-            raise ModelError(f"{folder} is in format {version}, and this ovserve reads up to {FORMAT}; upgrade it.")
-        return msgspec.json.decode(text, type=Manifest)
-    except (OSError, msgspec.DecodeError) as error:
-        raise ModelError(f"{folder / MANIFEST} can't be read: {error}.") from error
+        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ModelError(f"{path} can't be read: {error}.") from error
 
 
 def describe_file(path: Path) -> File:

@@ -10,7 +10,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 class Sampling(Struct, frozen=True):
     temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1)] = 0
+    top_k: Annotated[int, Meta(ge=-1, le=2**63 - 1)] = 0
     top_p: Fraction = 1.0
     min_p: Fraction = 0.0
     presence_penalty: Penalty = 0.0

@@ -9,6 +9,8 @@ from typing import Any
 
 from ovserve.graphs.errors import ModelError
 
+_MODEL_FILES = (".json", ".jinja", ".safetensors", ".xml", ".bin", ".onnx", "data")
+
 
 class InterruptedPullError(ModelError):
     """Nothing is wrong with the model, so what has been converted is worth keeping."""
@@ -28,6 +30,10 @@ class Source(ABC):
     @abstractmethod
     def _read(self, file: str, offset: int, length: int) -> bytes:
         """Called from several threads at once."""
+
+    @abstractmethod
+    def fetch(self, patterns: list[str], download: Path) -> Path:
+        """A folder that holds the matching files, for a tool that needs them whole."""
 
     def has(self, file: str) -> bool:
         return self.size(file) is not None
@@ -70,17 +76,24 @@ class FolderSource(Source):
         super().__init__()
         self._folder = folder
         self.name = str(folder.resolve())
-        # A folder has no commit, so its revision changes whenever a file that we read does.
-        kinds = ("json", "jinja", "safetensors", "xml", "bin")
-        inputs = sorted(path for kind in kinds for path in folder.glob(f"*.{kind}") if path.is_file())
-        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in inputs]
-        self.revision = hashlib.sha256(repr(stamps).encode()).hexdigest()[:40]
+        self.revision = stamp(folder)
 
     def size(self, file: str) -> int | None:
         return (self._folder / file).stat().st_size if (self._folder / file).is_file() else None
 
     def _read(self, file: str, offset: int, length: int) -> bytes:
         return read_range(self._folder / file, offset, length)
+
+    def fetch(self, patterns: list[str], download: Path) -> Path:
+        return self._folder
+
+
+def stamp(path: Path) -> str:
+    """A folder has no commit, so this stands for one: it changes whenever a file that we read does."""
+    files = sorted([*path.iterdir(), *path.glob("[0-9]_*/config.json")]) if path.is_dir() else [path]
+    stats = [(file.name, file.stat()) for file in files if file.name.endswith(_MODEL_FILES) and file.is_file()]
+    marks = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
+    return hashlib.sha256(repr(marks).encode()).hexdigest()[:40]
 
 
 def read_range(path: Path, offset: int, length: int) -> bytes:

@@ -28,12 +28,16 @@ def converting_tokenizer(definition: str, folder: Path) -> Iterator[None]:
         with subprocess.Popen(command, stdin=given, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
             try:
                 yield
-                errors = process.communicate()[1].decode(errors="replace")
+                errors = process.communicate()[1]
             finally:
                 process.kill()
     if process.returncode:
-        reason = errors.strip().rpartition("\n")[2] or f"exit status {process.returncode}"
-        raise ModelError(f"The tokenizer can't be converted: {reason.rstrip('.')}.")
+        raise ModelError(f"The tokenizer can't be converted: {last_words(errors, process.returncode)}.")
+
+
+def last_words(errors: bytes, status: int) -> str:
+    """Why a Python process failed."""
+    return errors.decode(errors="replace").strip().rpartition("\n")[2].rstrip(".") or f"exit status {status}"
 
 
 def steps(settings: dict[str, Any], stage: str) -> list[dict[str, Any]]:

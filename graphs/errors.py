@@ -5,6 +5,11 @@ class ModelError(Exception):
     """A model can't be found, converted or loaded. The message is one sentence for the user."""
 
 
+def reason_for(error: Exception) -> str:
+    """OpenVINO's errors begin with a line for each C++ file that they passed through."""
+    return str(error).strip().rpartition("\n")[2].strip().rstrip(".")[:200]
+
+
 def format_size(size: float) -> str:
     if size >= 2**30:
         return f"{size / 2**30:.1f} GiB"

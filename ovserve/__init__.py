@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ovserve.chat.replies import Completion, Delta
+    from ovserve.encoder import Encoder
     from ovserve.errors import ContextLengthError, EngineError, ModelError, RequestError
     from ovserve.llm import LLM, AsyncLLM
     from ovserve.repository.repository import Repository
@@ -15,12 +16,13 @@ __all__ = [
     "Completion",
     "ContextLengthError",
     "Delta",
+    "Encoder",
     "EngineError",
     "ModelError",
     "Repository",
     "RequestError",
 ]
-_MODULES = ("errors", "chat.replies", "repository.repository", "llm")
+_MODULES = ("errors", "chat.replies", "repository.repository", "encoder", "llm")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,12 +1,23 @@
 """The errors that callers see. Each message is written for the user."""
 
-from ovserve.graphs.errors import ModelError, format_size
-
-__all__ = ["ContextLengthError", "EngineError", "ModelError", "RequestError", "UnknownModelError", "format_size"]
+from ovserve.graphs.errors import ModelError as ModelError
+from ovserve.graphs.errors import format_size as format_size
 
 
 class UnknownModelError(ModelError):
     """No stored model has this name or version."""
+
+
+class UnavailableError(ModelError):
+    """Nothing is wrong with the model's files, and it may be back soon."""
+
+    def __init__(self, message: str, retry_seconds: float = 1) -> None:
+        super().__init__(message)
+        self.retry_seconds = retry_seconds
+
+
+class OverloadedError(UnavailableError):
+    """The model's queue is full."""
 
 
 class RequestError(ValueError):

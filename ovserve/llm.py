@@ -5,16 +5,18 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from contextlib import aclosing
 from os import PathLike
-from typing import Any, Self
+from typing import Any, Self, cast
 
+from ovserve.backends.opening import open_backend
 from ovserve.chat.generation import Generation
 from ovserve.chat.model import LoadedModel
 from ovserve.chat.replies import Completion, Delta, collect
-from ovserve.errors import EngineError
-from ovserve.placement.start import start_engine
+from ovserve.engine.events import TokenEngine
+from ovserve.errors import EngineError, ModelError
+from ovserve.placement.machine import usable_memory
 from ovserve.repository.repository import Repository
 from ovserve.request import Chat, parse
-from ovserve.settings import Settings, parse_size
+from ovserve.settings import EngineName, Settings, parse_size
 
 # A string stands for one message from the user.
 Messages = str | Sequence[Mapping[str, Any]]
@@ -33,12 +35,17 @@ class _Handle:
         max_sequences: int = Settings.max_sequences,
         threads: int | None = None,
         exact: bool = False,
+        engine: EngineName = "auto",
+        cache_limit: int | str | None = None,
     ) -> None:
         """Load `model`: a name in the repository, or a Hugging Face id or a folder, which is pulled if need be."""
-        limit = parse_size(memory_limit) if isinstance(memory_limit, str) else memory_limit
-        settings = Settings(device, context_length, limit, max_sequences, threads, exact)
-        folder = Repository(repo).resolve(str(model)).folder
-        self._loaded: LoadedModel | None = LoadedModel(folder, start_engine(folder, settings))
+        ram, caches = (parse_size(size) if isinstance(size, str) else size for size in (memory_limit, cache_limit))
+        settings = Settings(device, context_length, ram, max_sequences, threads, exact, engine, cache_limit=caches)
+        backend = open_backend(Repository(repo).resolve(str(model), engine), settings)
+        if not backend.text_folder:
+            raise ModelError(f"{model} is a model for {backend.task}, not for generation.")
+        started = cast(TokenEngine, backend.start(usable_memory(ram)))
+        self._loaded: LoadedModel | None = LoadedModel(backend.text_folder, started)
         self._stop = weakref.finalize(self, self._loaded.close)
 
     @property

@@ -11,6 +11,7 @@ from ovserve.converters.sampling import Sampling
 from ovserve.errors import RequestError
 
 T = TypeVar("T")
+GREEDY_BELOW = 1e-5  # temperature
 FinishReason = Literal["stop", "length"]
 StopString = Annotated[str, Meta(max_length=1024)]
 
@@ -18,9 +19,9 @@ StopString = Annotated[str, Meta(max_length=1024)]
 class Options(Sampling, frozen=True, forbid_unknown_fields=True):
     """How to generate. The model's own sampling settings replace these defaults."""
 
-    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_tokens: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = msgspec.field(default_factory=dict)
-    seed: int | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     stop: StopString | Annotated[tuple[StopString, ...], Meta(max_length=64)] = ()
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None  # how many alternatives to report
     n: Annotated[int, Meta(ge=1, le=128)] = 1

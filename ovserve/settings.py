@@ -1,9 +1,15 @@
 """How a model is loaded."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ovserve.converters.manifest import Task
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_COUNTS = ("context_length", "memory_limit", "max_sequences", "threads", "cache_limit", "step_tokens", "max_tokens")
+EngineName = Literal["auto", "genai"]
+Pooling = Literal["cls", "mean", "last", "max"]
 
 
 @dataclass(frozen=True)
@@ -14,9 +20,32 @@ class Settings:
     max_sequences: int = 64
     threads: int | None = None
     exact: bool = False  # float32 activations and KV cache, for comparing logits
+    engine: EngineName = "auto"
+    task: Task | None = None  # instead of what the model's files say
+    plugin_config: dict[str, Any] = field(default_factory=dict)  # for models that OpenVINO runs whole
+
+    # Generation
+    cache_limit: int | None = None  # bytes
+    step_tokens: int = 256
+    max_tokens: int | None = None  # the longest reply
+    prefix_cache: bool = True
+
+    # Embeddings and reranking
+    pooling: Pooling | None = None
+    unstated_pooling: Pooling | None = None  # for a model that names none
+    normalize: bool | None = None
+    truncate: bool = False
+    max_chunks: int = 10_000
+
+    # Classic models. A dict is by input, and a string is for the only one.
+    shape: str | dict[str, str] | None = None
+    batch_size: int | str | None = None
+    layout: str | dict[str, str] | None = None
+    parallel_calls: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("context_length", "memory_limit", "max_sequences", "threads"):
+        object.__setattr__(self, "device", self.device.strip().upper())
+        for name in _COUNTS:
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ValueError(f"{name} must be at least 1, not {value}.")
 

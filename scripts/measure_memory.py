@@ -39,11 +39,11 @@ def pull(source: str, repo: Path) -> str:
 
 def load(folder: Path) -> str:
     sys.modules["scipy"] = None  # type: ignore[assignment]  # as in a server's worker
-    from ovserve.engine.stored_model import StoredModel
-    from ovserve.placement.start import loader_for
+    from ovserve.backends.native import NativeBackend
+    from ovserve.placement.machine import available_memory
 
     started = time.monotonic()
-    _runner, plan = loader_for(StoredModel(folder), Settings("CPU")).load()
+    _runner, plan = NativeBackend(folder, Settings("CPU")).loader(available_memory()).load()
     (loaded, peak), ram = resident(os.getpid()), plan.memories[0]
     return (
         f"Loading: {time.monotonic() - started:.1f} s; {loaded} MiB loaded ({ram.loaded >> 20} planned), "

@@ -1,9 +1,14 @@
+import sys
+
 import huggingface_hub
 import pytest
 
 import ovserve
 import ovserve.graphs.runtime
 from tests.support.models import SMOL, TOY, TOY_MOE, copy_toy
+
+# optimum-intel installs it, and a build that doesn't match torch's breaks transformers' imports.
+sys.modules["torchvision"] = None
 
 
 @pytest.fixture(scope="session")

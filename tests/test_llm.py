@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import ovserve
-from ovserve.engine.stored_model import StoredModel
-from ovserve.placement.start import loader_for
+from ovserve.backends.native import NativeBackend
+from ovserve.placement.machine import available_memory
 from ovserve.request import Options
 from ovserve.settings import Settings
 from tests.support.forms import Driver
@@ -128,7 +128,7 @@ def test_a_failed_step_is_an_error_and_the_engine_goes_on(llm, monkeypatch, faul
 
 
 def test_replies_survive_a_cache_too_small_for_all(repository, toy):
-    (ram,) = loader_for(StoredModel(toy.folder), Settings("CPU")).planner.plan().memories
+    (ram,) = NativeBackend(toy.folder, Settings("CPU")).loader(available_memory()).planner.plan().memories
     with ovserve.LLM("toy", repository.root, memory_limit=ram.loaded + ram.mapped + 1_400_000) as llm:
         scheduler = llm._model.engine.scheduler
         assert len(scheduler.rows) > 1

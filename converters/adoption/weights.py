@@ -120,7 +120,7 @@ class AdoptedWeights:
         try:
             yield
         except UnknownPatternError as error:
-            advice = "pull the original checkpoint instead"
+            advice = "pull the original checkpoint instead, or use --engine genai"
             raise ModelError(
                 f"{self._source.name} has a graph that ovserve doesn't know ({error}); {advice}."
             ) from error

@@ -21,10 +21,16 @@ _FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
 }
 
 
+def has_graph(config: dict[str, Any]) -> bool:
+    return str(config.get("model_type")) in _FAMILIES
+
+
 def read_architecture(config: dict[str, Any]) -> Architecture:
     model_type = str(config.get("model_type"))
     if model_type not in _FAMILIES:
-        raise ModelError(f"The model type '{model_type}' is not supported; the types are {', '.join(_FAMILIES)}.")
+        raise ModelError(
+            f"The model type '{model_type}' has no graph in ovserve; the types that do are {', '.join(_FAMILIES)}."
+        )
     try:
         return _FAMILIES[model_type](config)
     except msgspec.ValidationError as error:

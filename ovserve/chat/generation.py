@@ -24,9 +24,11 @@ class Generation:
     ) -> None:
         for prompt in prompts:
             _check(prompt, options, engine.context_length, tokenizer.vocabulary.size)
-        self.options = options
+        if lacking := [name for name in sorted(engine.lacks) if getattr(options, name) not in (None, {})]:
+            raise RequestError(f"`{lacking[0]}` is not supported on openvino-genai, which runs this model.", lacking[0])
+        self.options, self.sequences = options, len(prompts) * options.n
         self._engine = engine
-        self._prompt_tokens = sum(map(len, prompts))
+        self.prompt_tokens = sum(map(len, prompts))
         self._prompts = [prompt for prompt in prompts for _ in range(options.n)]
         self._parsers = [
             ReplyParser(index, tokenizer, options.stop_strings, prompt if chat else None)
@@ -41,18 +43,25 @@ class Generation:
                 if delta := self._read(*events.get()):
                     yield delta
 
-    async def stream_async(self) -> AsyncGenerator[Delta]:
-        events: asyncio.Queue[_Event] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
+    async def stream_async(self, patience: float | None = None) -> AsyncGenerator[Delta]:
+        """A task that falls `patience` seconds behind the model is cancelled, which bounds what is kept for it."""
+        events: asyncio.Queue[tuple[float, _Event]] = asyncio.Queue()
+        loop, reader = asyncio.get_running_loop(), asyncio.current_task()
 
         def put(event: _Event) -> None:
             with contextlib.suppress(RuntimeError):  # the reader's loop has closed
-                loop.call_soon_threadsafe(events.put_nowait, event)
+                loop.call_soon_threadsafe(events.put_nowait, (loop.time(), event))
 
         with self._running(put):
             while self._unfinished:
-                if delta := self._read(*await events.get()):
-                    yield delta
+                arrived, event = await events.get()
+                if delta := self._read(*event):
+                    timer = loop.call_at(arrived + patience, reader.cancel) if patience and reader else None
+                    try:
+                        yield delta
+                    finally:
+                        if timer:
+                            timer.cancel()
 
     @contextlib.contextmanager
     def _running(self, put: Callable[[_Event], None]) -> Iterator[None]:
@@ -78,7 +87,7 @@ class Generation:
             self._unfinished.pop(index)()
         if not self._unfinished:
             tokens = sum(parser.tokens for parser in self._parsers)
-            delta.usage = Usage(self._prompt_tokens, tokens, sum(parser.reasoning_tokens for parser in self._parsers))
+            delta.usage = Usage(self.prompt_tokens, tokens, sum(parser.reasoning_tokens for parser in self._parsers))
         return delta
 
 

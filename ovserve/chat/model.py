@@ -7,7 +7,7 @@ from typing import Any
 from ovserve.chat.generation import Generation
 from ovserve.chat.template import ChatTemplate
 from ovserve.chat.tokenizer import Tokenizer
-from ovserve.converters.manifest import TEMPLATE, read_manifest
+from ovserve.converters.manifest import MANIFEST, TEMPLATE, TextSettings, read_record
 from ovserve.engine.events import TokenEngine
 from ovserve.errors import RequestError
 from ovserve.request import Chat, parse_options
@@ -17,11 +17,11 @@ _UNSTATED_SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
 
 
 class LoadedModel:
-    def __init__(self, folder: Path, engine: TokenEngine) -> None:
+    def __init__(self, folder: Path, engine: TokenEngine, max_tokens: int | None = None) -> None:
         """It takes over the engine."""
-        self.engine, self._template = engine, None
+        self.engine, self._template, self._max_tokens = engine, None, max_tokens
         try:
-            manifest = read_manifest(folder)
+            manifest = read_record(folder / MANIFEST, TextSettings)
             self._defaults = manifest.sampling or _UNSTATED_SAMPLING
             self.tokenizer = Tokenizer(folder, manifest.vocabulary)
             if (folder / TEMPLATE).is_file():
@@ -48,4 +48,7 @@ class LoadedModel:
         return tokens if tokens[: len(prefix)] == prefix else prefix + tokens
 
     def _generation(self, prompts: list[list[int]], options: Mapping[str, Any], *, chat: bool) -> Generation:
-        return Generation(self.engine, self.tokenizer, prompts, parse_options(self._defaults, options), chat=chat)
+        parsed = parse_options(self._defaults | {"max_tokens": self._max_tokens}, options)
+        if self._max_tokens and (parsed.max_tokens or 0) > self._max_tokens:
+            raise RequestError(f"`max_tokens` may be at most {self._max_tokens} for this model.", "max_tokens")
+        return Generation(self.engine, self.tokenizer, prompts, parsed, chat=chat)

@@ -23,6 +23,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     reasoning_tokens: int
+    cached_tokens: int = 0  # of the prompt
 
 
 @dataclass

@@ -3,16 +3,16 @@
 import json
 from argparse import Namespace
 from dataclasses import asdict
-from pathlib import Path
 
 from ovserve.bench.load import WORKLOADS, Result, Target, Workload, median_result
 from ovserve.cli.common import print_table
+from ovserve.protocols.access import read_key
 
 _HEADINGS = ("workload", "clients", "prompt", "output", "first token", "prompt/s", "stream/s", "total/s", "worst gap")
 
 
 def bench(options: Namespace) -> None:
-    key = Path(options.api_key_file).read_text(encoding="utf-8-sig").strip() if options.api_key_file else None
+    key = read_key(options.api_key_file)
     target, workloads = Target(options.url, options.model, key), WORKLOADS
     if options.clients or options.prompt_tokens or options.output_tokens:
         workloads = {

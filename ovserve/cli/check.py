@@ -4,18 +4,19 @@ import os
 import time
 from argparse import Namespace
 
+from ovserve.backends.native import NativeBackend
+from ovserve.backends.opening import open_backend
 from ovserve.bench.load import SAMPLING, WORKLOADS, Workload
 from ovserve.bench.prompts import unique_prompt
 from ovserve.chat.model import LoadedModel
 from ovserve.chat.replies import collect
-from ovserve.cli.common import load_options, print_table
+from ovserve.cli.common import given_fields, print_table
 from ovserve.cli.plan import print_plan
 from ovserve.engine.engine import Engine
-from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import ModelError, format_size
 from ovserve.graphs.kernels.isa import best_isa
 from ovserve.placement import checks, gpus
-from ovserve.placement.start import loader_for
+from ovserve.placement.machine import usable_memory
 from ovserve.repository.repository import Repository
 from ovserve.settings import Settings
 from ovserve.worker.watchdog import held_memory
@@ -24,8 +25,11 @@ _MEMORY_MARGIN = 1.15
 
 
 def check(options: Namespace) -> None:
-    stored = StoredModel(Repository(options.repo).resolve(options.model).folder)
-    loader, started = loader_for(stored, Settings(**load_options(options))), time.monotonic()
+    settings = Settings(**given_fields(options, Settings))
+    backend = open_backend(Repository(options.repo).resolve(options.model), settings)
+    if not isinstance(backend, NativeBackend):
+        raise ModelError(f"{options.model} doesn't run on ovserve's own engine, which is what this checks.")
+    stored, loader, started = backend.stored, backend.loader(usable_memory(settings.memory_limit)), time.monotonic()
     loader.recheck = True
     runner, plan = loader.load()
     rows = [("load", f"{time.monotonic() - started:.1f} s", "")]

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
-from ovserve.settings import Settings
 
-
-def load_options(options: Namespace) -> dict[str, Any]:
-    return {field.name: getattr(options, field.name) for field in fields(Settings) if field.name in options}
+def given_fields(options: Namespace, kind: type, exclude: Sequence[str] = ()) -> dict[str, Any]:
+    """The fields of a dataclass that the command line sets."""
+    given = {field.name: getattr(options, field.name, None) for field in fields(kind) if field.name not in exclude}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

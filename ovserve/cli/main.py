@@ -5,23 +5,24 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import version
 
-from ovserve.converters.recipe import DEFAULT_PRECISION, precisions
+from ovserve.cli import arguments
+from ovserve.cli.arguments import add_engine, add_load_options, add_precision, add_task, within
 from ovserve.errors import EngineError, ModelError, RequestError
-from ovserve.settings import Settings, parse_size
 
 _MODEL_HELP = "a name in the repository, as NAME or NAME@2; or a Hugging Face id or a folder, pulled if need be"
 
 
-def main(arguments: list[str] | None = None) -> int:
-    options = _parse(sys.argv[1:] if arguments is None else arguments)
+def main(line: list[str] | None = None) -> int:
+    line = sys.argv[1:] if line is None else line
+    as_ovms = bool(line) and line[0].startswith("--") and line[0] not in ("--help", "--version")
+    options = line if as_ovms else _parse(line)
     logging.basicConfig(format="%(message)s")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale can't
-    module, function = options.command.split(":")
+    module, function = ("ovms:run_as_ovms" if isinstance(options, list) else options.command).split(":")
     try:
         getattr(import_module(f"ovserve.cli.{module}"), function)(options)
     except BrokenPipeError:  # the reader has had enough
@@ -34,8 +35,12 @@ def main(arguments: list[str] | None = None) -> int:
     return 0
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="ovserve", description="Pull, convert and serve language models.")
+def _parse(line: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="ovserve",
+        description="Pull, convert and serve language models.",
+        epilog="OVMS's options also work, with no command: ovserve --model_name m --model_path DIR --rest_port 8000",
+    )
     parser.add_argument("--version", action="version", version=f"ovserve {version('ovserve')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -53,15 +58,18 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     run.add_argument("prompt", metavar="PROMPT", nargs="?", help="read from standard input if that is not a terminal")
     run.add_argument("--system", metavar="TEXT", help="a system message")
     run.add_argument("--think", action=argparse.BooleanOptionalAction, help="(default: the model's choice)")
-    run.add_argument("--max-tokens", type=_within(1), metavar="N", help="the longest reply")
+    run.add_argument("--max-tokens", type=within(1), metavar="N", help="the longest reply")
     run.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's)")
     run.add_argument("--seed", type=int, metavar="N")
-    _add_load_options(run)
+    add_engine(run)
+    add_load_options(run)
 
     pull = command("pull", "models:pull", "convert a model into the next version in the repository")
     pull.add_argument("source", metavar="SOURCE", help="a Hugging Face id or a folder")
     pull.add_argument("--name", help="(default: the id, or the folder's name)")
-    _add_precision(pull)
+    add_precision(pull)
+    add_engine(pull)
+    add_task(pull)
 
     plan = command("plan", "plan:plan", "show where a model would run and the memory it would take, without loading it")
     plan.add_argument("model", metavar="MODEL", help="a name in the repository, a Hugging Face id or a folder")
@@ -69,18 +77,30 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         "--profile", metavar="FILE", help="plan for this GPU: a file, igpu, igpu-xe2, arc-a770 or arc-b580"
     )
     plan.add_argument("--json", action="store_true", help="print JSON instead of tables")
-    _add_precision(plan)
-    _add_load_options(plan)
+    add_precision(plan)
+    add_load_options(plan)
 
     check = command("check", "check:check", "check a model's correctness, memory and speed on this machine's GPU")
     check.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-    _add_load_options(check)
+    add_load_options(check)
 
-    serve = command("serve", "serve:serve", "serve models over OpenAI's API")
+    serve = command("serve", "serve:serve", "serve models over REST and gRPC")
     serve.add_argument("models", metavar="MODEL", nargs="*", help=f"{_MODEL_HELP} (default: all, loaded on first use)")
     serve.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
-    serve.add_argument("--rest-port", type=_within(0, 65535), default=8000, metavar="PORT", help="(default: 8000)")
-    _add_load_options(serve)
+    serve.add_argument("--rest-port", type=within(0, 65535), default=8000, metavar="PORT", help="(default: 8000)")
+    serve.add_argument("--grpc-port", type=within(0, 65535), default=9000, metavar="PORT", help="(default: 9000)")
+    serve.add_argument("--no-grpc", action="store_true", help="serve REST alone")
+    serve.add_argument(
+        "--version-policy",
+        type=arguments.version_policy,
+        metavar="POLICY",
+        help="all, latest, latest:2 or specific:1,3 (default: the latest, and others when a request names them)",
+    )
+    add_engine(serve)
+    add_task(serve)
+    arguments.add_pooling(serve)
+    add_load_options(serve)
+    arguments.add_server_options(serve)
 
     command("list", "models:list_models", "list the models in the repository")
     remove = command("rm", "models:remove", "delete models from the repository")
@@ -90,47 +110,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     bench.add_argument("url", metavar="URL", nargs="?", default="http://127.0.0.1:8000", help="(default: %(default)s)")
     bench.add_argument("--model", help="(default: the first that the server lists)")
     bench.add_argument("--api-key-file", metavar="FILE", help="holds the key to send")
-    bench.add_argument("--clients", type=_within(1), metavar="N", help="time one workload of your own, with N clients")
-    bench.add_argument("--prompt-tokens", type=_within(1), metavar="N", help="its prompts' length (default: 128)")
-    bench.add_argument("--output-tokens", type=_within(1), metavar="N", help="its replies' length (default: 128)")
-    bench.add_argument("--rounds", type=_within(1), default=3, metavar="N", help="the median is shown (default: 3)")
+    bench.add_argument("--clients", type=within(1), metavar="N", help="time one workload of your own, with N clients")
+    bench.add_argument("--prompt-tokens", type=within(1), metavar="N", help="its prompts' length (default: 128)")
+    bench.add_argument("--output-tokens", type=within(1), metavar="N", help="its replies' length (default: 128)")
+    bench.add_argument("--rounds", type=within(1), default=3, metavar="N", help="the median is shown (default: 3)")
     bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
     # Only a command's own parser can take a prompt that comes after options.
-    if arguments and arguments[0] in commands.choices:
-        return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
-    return parser.parse_args(arguments)
-
-
-def _add_precision(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--precision", type=str.lower, choices=precisions(), help=f"(default: {DEFAULT_PRECISION})")
-
-
-def _add_load_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--device", default=Settings.device, help="AUTO (the default), CPU, GPU, GPU.1 and so on")
-    add("--context-length", type=_within(1), metavar="N", help="(default: the model's, or what memory allows)")
-    add(
-        "--memory-limit",
-        type=_size,
-        metavar="SIZE",
-        help="the RAM for each model, such as 12GiB (default: what is available)",
-    )
-    add("--max-sequences", type=_within(1), default=Settings.max_sequences, metavar="N", help="at once (default: 64)")
-    add("--threads", type=_within(1), metavar="N", help="(default: one for each physical core)")
-
-
-def _within(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if not lowest <= int(text) <= highest:
-            raise argparse.ArgumentTypeError(f"{text} is not from {lowest} to {highest}")
-        return int(text)
-
-    return integer
-
-
-def _size(text: str) -> int:
-    try:
-        return parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
+    if line and line[0] in commands.choices:
+        return commands.choices[line[0]].parse_intermixed_args(line[1:])
+    return parser.parse_args(line)

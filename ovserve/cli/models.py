@@ -4,18 +4,26 @@ from argparse import Namespace
 
 from ovserve.cli.common import print_table
 from ovserve.errors import ModelError, format_size
-from ovserve.repository.repository import Repository, Version
+from ovserve.repository.layouts import Version
+from ovserve.repository.repository import Repository
+from ovserve.settings import EngineName
 
 
 def pull(options: Namespace) -> None:
-    version = Repository(options.repo).pull(options.source, options.name, options.precision)
-    print(
-        f"Pulled {version} ({version.manifest.precision}, {format_size(version.manifest.size)}) into {version.folder}"
+    engine: EngineName = options.engine or "auto"
+    version = Repository(options.repo).pull(
+        options.source, options.name, options.precision, engine=engine, task=options.task
     )
+    _, _, precision, size, _ = _row(version)
+    print(f"Pulled {version} ({precision}, {size}) into {version.folder}")
 
 
 def list_models(options: Namespace) -> None:
-    print_table([("NAME", "VERSION", "PRECISION", "SIZE", "SOURCE"), *map(_row, Repository(options.repo).versions())])
+    print_models(Repository(options.repo))
+
+
+def print_models(repository: Repository) -> None:
+    print_table([("NAME", "VERSION", "PRECISION", "SIZE", "SOURCE"), *map(_row, repository.versions())])
 
 
 def remove(options: Namespace) -> None:
@@ -30,7 +38,13 @@ def remove(options: Namespace) -> None:
 
 def _row(version: Version) -> tuple[str, ...]:
     try:
-        manifest = version.manifest
+        origin, size = version.origin, format_size(version.size)
     except ModelError as error:
         return version.name, str(version.number), "-", "-", str(error)
-    return version.name, str(version.number), manifest.precision, format_size(manifest.size), manifest.source
+    return (
+        version.name,
+        str(version.number),
+        origin.precision if origin else "-",
+        size,
+        origin.source if origin else "-",
+    )

@@ -4,7 +4,7 @@ from argparse import Namespace
 
 import msgspec
 
-from ovserve.cli.common import load_options, print_table
+from ovserve.cli.common import given_fields, print_table
 from ovserve.converters.source import open_source
 from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import ModelError, format_size
@@ -16,20 +16,20 @@ from ovserve.settings import Settings
 
 
 def plan(options: Namespace) -> None:
-    settings, stored = Settings(**load_options(options)), Repository(options.repo).stored(options.model)
-    if stored and not options.precision:
+    settings, stored = Settings(**given_fields(options, Settings)), Repository(options.repo).stored(options.model)
+    if stored and stored.kind == "converted" and not options.precision:
         size = sizes.measure_stored(StoredModel(stored.folder))
     else:
-        size = sizes.measure_source(open_source(str(stored.folder) if stored else options.model), options.precision)
+        size = sizes.measure_source(open_source(str(stored.files) if stored else options.model), options.precision)
 
     if not options.profile:
         ram, gpu = machine.usable_memory(settings.memory_limit), gpus.find_gpu(settings.device)
-    elif (device := settings.device.strip().upper()) not in ("AUTO", "CPU", "GPU"):
+    elif settings.device not in ("AUTO", "CPU", "GPU"):
         raise ModelError("With a profile, the device is AUTO, CPU or GPU.")
     else:
         # A profile stands for another machine, which may have more memory than this one.
         ram = settings.memory_limit or machine.available_memory()
-        gpu = None if device == "CPU" else gpus.read_profile(options.profile, ram)
+        gpu = None if settings.device == "CPU" else gpus.read_profile(options.profile, ram)
     result = Planner(size, settings, ram, gpu).plan()
     if options.json:
         print(msgspec.json.format(msgspec.json.encode(result), indent=1).decode())

@@ -4,9 +4,10 @@ import sys
 from argparse import Namespace
 from contextlib import closing, suppress
 
-from ovserve.cli.common import load_options
+from ovserve.cli.common import given_fields
 from ovserve.errors import ContextLengthError
 from ovserve.llm import LLM
+from ovserve.settings import Settings
 
 Message = dict[str, str]
 
@@ -14,7 +15,7 @@ Message = dict[str, str]
 def run(options: Namespace) -> None:
     prompt = sys.stdin.read() if options.prompt is None and not sys.stdin.isatty() else options.prompt
     system = [{"role": "system", "content": options.system}] if options.system else []
-    with LLM(options.model, options.repo, **load_options(options)) as llm:
+    with LLM(options.model, options.repo, **given_fields(options, Settings, exclude=["max_tokens"])) as llm:
         if prompt is None:
             _chat(llm, system, options)
         else:

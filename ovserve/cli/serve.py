@@ -4,15 +4,32 @@ import asyncio
 import logging
 from argparse import Namespace
 
-from ovserve.cli.common import load_options
-from ovserve.protocols.host import ModelHost
-from ovserve.protocols.server import serve_forever
+from ovserve.cli.common import given_fields
+from ovserve.hosting.host import ModelHost
+from ovserve.hosting.limits import Limits
+from ovserve.hosting.offers import Policy, chosen_models, whole_repository
+from ovserve.logs import start_logging
+from ovserve.protocols.access import Access, read_key
+from ovserve.protocols.server import Listener, serve_forever
 from ovserve.repository.repository import Repository
 from ovserve.settings import Settings
 
 
 def serve(options: Namespace) -> None:
-    logging.getLogger("ovserve").setLevel(logging.INFO)
-    repository = Repository(options.repo)
-    host = ModelHost(repository, Settings(**load_options(options)), [repository.resolve(m) for m in options.models])
-    asyncio.run(serve_forever(host, options.host, options.rest_port))
+    start_logging(logging.INFO)
+    access = read_access(options, "OVSERVE_API_KEY")
+    repository, settings = Repository(options.repo), given_fields(options, Settings)
+    policy = options.version_policy and Policy(*options.version_policy)
+    if options.models:
+        catalogue = chosen_models(repository, options.models, settings, policy)
+    else:
+        catalogue = whole_repository(repository, settings, policy)
+    host = ModelHost(catalogue, Limits(**given_fields(options, Limits)))
+    rest = Listener((options.host,), options.rest_port)
+    grpc = None if options.no_grpc else Listener((options.host,), options.grpc_port)
+    asyncio.run(serve_forever(host, access, rest, grpc, must_load=True))
+
+
+def read_access(options: Namespace, *key_variables: str) -> Access:
+    key = read_key(options.api_key_file, *key_variables)
+    return Access(key, options.allowed_hosts, options.allowed_origins, options.tls_cert, options.tls_key)

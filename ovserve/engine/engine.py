@@ -1,7 +1,6 @@
-"""The loop that steps the model, on a thread of its own."""
+"""Our own engine: each step schedules, runs the model and samples."""
 
 import logging
-import threading
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from ovserve.engine.batching import build_batch
 from ovserve.engine.events import Cancel, Deliver, Sampled
+from ovserve.engine.loop import StepLoop
 from ovserve.engine.runner import Runner
 from ovserve.engine.sampler import Sampler
 from ovserve.engine.scheduler import Scheduler, Sequence
@@ -28,29 +28,20 @@ class _Job:
     deliver: Deliver
 
 
-class Engine:
-    """A `TokenEngine` in this process."""
+class Engine(StepLoop):
+    lacks: frozenset[str] = frozenset()
 
     def __init__(self, stored: StoredModel, runner: Runner, capacity: Capacity, context_length: int) -> None:
         self.context_length = context_length
         self.scheduler = Scheduler(capacity)
-        self._runner = runner
+        self._runner, self._capacity = runner, capacity
         self._vocabulary = stored.manifest.vocabulary
         self._embeddings = stored.table("embeddings")
         rescoring = stored.manifest.rescoring_stage
         self._rescoring = stored.table(rescoring) if rescoring else None
 
         self._jobs: dict[Sequence, _Job] = {}
-        self._changed = threading.Condition()
-        self._arrivals: dict[Sequence, _Job] = {}
-        self._cancelled: list[Sequence] = []
-        self._closed = False
-        self._thread = threading.Thread(target=self._run, name="ovserve-engine", daemon=True)
-        self._thread.start()
-
-    @property
-    def alive(self) -> bool:
-        return not self._closed
+        super().__init__()
 
     def submit(self, prompt: list[int], options: Options, index: int, deliver: Deliver) -> Cancel:
         sequence = Sequence(list(prompt))
@@ -60,47 +51,24 @@ class Engine:
             frozenset(() if options.ignore_eos else self._vocabulary.end_tokens),
             deliver,
         )
-        with self._changed:
-            if self._closed:
-                raise EngineError("The model is closed.")
-            self._arrivals[sequence] = job
-            self._changed.notify()
-        return partial(self._cancel, sequence)
-
-    def _cancel(self, sequence: Sequence) -> None:
-        with self._changed:
-            self._cancelled.append(sequence)
-            self._changed.notify()
+        self._admit(partial(self._add, sequence, job))
+        return partial(self._between_steps, partial(self._end, sequence))
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
-        self._thread.join()
+        super().close()
+        vars(self).pop("_runner", None)  # an unfinished stream may still refer to the engine
 
-    def _run(self) -> None:
-        while self._take_changes():
-            try:
-                self._step()
-            except Exception as error:
-                logger.exception("A step failed")
-                self._fail(self.scheduler.running, EngineError(f"The model failed: {error}"))
-        self._fail(list(self._jobs), EngineError("The model was closed before the reply ended."))
-        del self._runner
+    def _add(self, sequence: Sequence, job: _Job) -> None:
+        self._jobs[sequence] = job
+        self.scheduler.add(sequence)
 
-    def _take_changes(self) -> bool:
-        """Wait until there is work. False once closed."""
-        with self._changed:
-            while True:
-                for sequence in self._arrivals:
-                    self.scheduler.add(sequence)
-                self._jobs |= self._arrivals
-                self._arrivals.clear()
-                while self._cancelled:
-                    self._end(self._cancelled.pop())
-                if self._jobs or self._closed:
-                    return not self._closed
-                self._changed.wait()
+    @property
+    def _busy(self) -> bool:
+        return bool(self._jobs)
+
+    def _load(self) -> tuple[int, int, float]:
+        scheduler = self.scheduler
+        return len(scheduler.running), len(scheduler.waiting), 1 - len(scheduler.blocks) / max(1, self._capacity.blocks)
 
     def _step(self) -> None:
         chunks = self.scheduler.schedule()
@@ -134,8 +102,8 @@ class Engine:
         if self._jobs.pop(sequence, None):
             self.scheduler.remove(sequence)
 
-    def _fail(self, sequences: list[Sequence], error: EngineError) -> None:
-        for sequence in list(sequences):
+    def _fail_all(self, error: EngineError) -> None:
+        for sequence in list(self._jobs):
             deliver = self._jobs[sequence].deliver
             self._end(sequence)
             deliver(error)

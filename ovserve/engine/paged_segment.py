@@ -10,6 +10,7 @@ from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import ModelError
 from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.batch import BLOCK_TOKENS, ZERO_ROW, Batch, Capacity
+from ovserve.graphs.errors import reason_for
 from ovserve.graphs.forms.paged import KV_CACHES, STATE_TABLES, PagedForm
 from ovserve.graphs.kernels.memory import reserve
 from ovserve.graphs.runtime import core, ov
@@ -20,12 +21,8 @@ _GPU_BLOCK_TOKENS = 16
 
 class CompileError(ModelError):
     def __init__(self, device: str, cause: RuntimeError) -> None:
-        self.reason = self.reason_for(cause)
+        self.reason = reason_for(cause)
         super().__init__(f"OpenVINO can't compile the model for {device} ({self.reason}).")
-
-    @staticmethod
-    def reason_for(error: RuntimeError) -> str:
-        return str(error).strip().rpartition("\n")[2][:200]
 
 
 @dataclass(frozen=True)

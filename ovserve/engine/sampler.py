@@ -7,12 +7,11 @@ from ovserve.engine.events import Choice
 from ovserve.errors import EngineError
 from ovserve.graphs.kernels.rescoring import rescore
 from ovserve.graphs.weights import Matrix
-from ovserve.request import Options
+from ovserve.request import GREEDY_BELOW, Options
 
 # How many of a 4-bit head's best tokens are scored again at 8 bits.
 RESCORED = 256
 _LANES = 2048
-_GREEDY_BELOW = 1e-5
 
 
 class Sampler:
@@ -40,7 +39,7 @@ class Sampler:
 
     def _choose(self, scores: np.ndarray, candidates: np.ndarray) -> int:
         top_k = self._options.top_k
-        if self._options.temperature < _GREEDY_BELOW:
+        if self._options.temperature < GREEDY_BELOW:
             return int(candidates[scores[candidates].argmax()])
         if not 0 < top_k < len(scores):
             return self._draw(scores)

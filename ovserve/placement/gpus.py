@@ -54,9 +54,8 @@ def read_profile(name: str, ram: int) -> Gpu:
     )
 
 
-def find_gpu(name: str) -> Gpu | None:
+def find_gpu(device: str) -> Gpu | None:
     """The GPU that a device setting means. AUTO takes the best of Intel's, if there is one."""
-    device = name.strip().upper()
     if device == "CPU":
         return None
     present = [_describe(number) for number in _gpu_numbers()]
@@ -67,7 +66,7 @@ def find_gpu(name: str) -> Gpu | None:
         if device in ("GPU", gpu.device):
             return gpu
     choices = ", ".join(["AUTO", "CPU", *(gpu.device for gpu in present)])
-    raise ModelError(f"There is no device '{name}' here; choose from {choices}.")
+    raise ModelError(f"There is no device '{device}' here; choose from {choices}.")
 
 
 def used_memory(gpu: Gpu) -> int:

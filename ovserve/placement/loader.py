@@ -14,7 +14,7 @@ from platformdirs import user_cache_path
 from ovserve.engine.paged_segment import CompiledStage, CompileError, PagedSegment, Target
 from ovserve.engine.runner import Runner, Segment
 from ovserve.engine.stored_model import StoredModel
-from ovserve.errors import format_size
+from ovserve.graphs.errors import format_size, reason_for
 from ovserve.graphs.runtime import ov
 from ovserve.graphs.stages import Stage
 from ovserve.placement import checks, gpus, machine
@@ -84,7 +84,7 @@ class Loader:
             segment = PagedSegment(self.stored.architecture, [compiled], checks.passage_capacity(tokens, step))
             found = checks.run_passage(segment.forward, tokens, self._embedded, step)
         except RuntimeError as error:
-            return f"its first {planned.kind} stage failed to run ({CompileError.reason_for(error)})"
+            return f"its first {planned.kind} stage failed to run ({reason_for(error)})"
         except CompileError as error:
             return f"its first {planned.kind} stage failed to compile ({error.reason})"
         if verdict := excess():
@@ -104,7 +104,7 @@ class Loader:
         try:
             found = checks.run_passage(runner.forward, tokens, hidden, plan.capacity.sequences)
         except RuntimeError as error:
-            return f"the GPU failed on a short passage ({CompileError.reason_for(error)})"
+            return f"the GPU failed on a short passage ({reason_for(error)})"
         for stage in self._stages.values():
             expected = self._on_cpu(stage, expected)
         self.findings["whole model"] = error_size = checks.disagreement(found, expected)

@@ -11,7 +11,6 @@ from ovserve.placement.plan import MemoryPlan, Plan, StagePlan
 from ovserve.placement.sizes import ModelSize, StageSize
 from ovserve.settings import Settings
 
-STEP_TOKENS = 256
 # Python, Numba and OpenVINO; and what a GPU's plugin and driver add.
 RUNTIME_BYTES = 200 << 20
 GPU_RUNTIME_BYTES = 400 << 20
@@ -96,7 +95,7 @@ class Planner:
         assert self.gpu
         if stage.kind in self.banned:
             return self.banned[stage.kind]
-        if self.settings.device.strip().upper() == "AUTO" and any(map(self._gathers, self.size.stages)):
+        if self.settings.device == "AUTO" and any(map(self._gathers, self.size.stages)):
             cause = "it fuses only 4-bit experts in groups of 64 or more" if self.gpu.hw_matmul else "it has no XMX"
             return f"the GPU would decompress experts for every token, as {cause}"
         return None
@@ -133,12 +132,13 @@ class Planner:
     def _capacity(self, in_ram: _Load, device: _Load, on_gpu: set[str]) -> Capacity:
         # Mapped weights keep their room if they can, as a model that must be read from disk is slow.
         free = self.ram - in_ram.fixed
-        budgets = [(in_ram, max(free - in_ram.mapped, min(free / 4, _CROWDED_CACHE_BYTES)) * _CACHE_SHARE)]
+        room = max(free - in_ram.mapped, min(free / 4, _CROWDED_CACHE_BYTES)) * _CACHE_SHARE
+        budgets = [(in_ram, min(room, self.settings.cache_limit or room))]
         tokens = self._step_tokens(on_gpu)
         sequences = min(self.settings.max_sequences, tokens)
         most_blocks = math.inf
         if self.gpu and on_gpu:
-            wanted = max(_GPU_CACHE_BYTES, device.caches(self._wanted_context, 1))
+            wanted = self.settings.cache_limit or max(_GPU_CACHE_BYTES, device.caches(self._wanted_context, 1))
             budgets.append((device, min(self.gpu.memory * _GPU_SHARE - device.fixed, wanted)))
             if device.block:
                 most_blocks = self.gpu.max_buffer // (self.size.block_bytes(self._kv_size) // 2)
@@ -186,9 +186,9 @@ class Planner:
         """The gather form's scratch grows with the tokens in a step, so that is what bounds it."""
         stages = sum(self._gathers(stage) and stage.stage.name in on_gpu for stage in self.size.stages)
         if not (self.gpu and stages):
-            return STEP_TOKENS
+            return self.settings.step_tokens
         room = min(_GATHER_SCRATCH_BYTES, self.gpu.memory // 8) // (_GATHER_BUFFERS * stages)
-        return max(1, min(STEP_TOKENS, min(room, self.gpu.max_buffer) // self._gathered_bytes))
+        return max(1, min(self.settings.step_tokens, min(room, self.gpu.max_buffer) // self._gathered_bytes))
 
     def _scratch(self, stage: StageSize, tokens: int) -> int:
         """Each compiled stage has buffers of its own, which its layers share."""

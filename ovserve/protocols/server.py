@@ -1,46 +1,84 @@
-"""The HTTP server."""
+"""Listens for REST and gRPC, and stops in good order."""
 
 import asyncio
 import logging
 import signal
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
 
 from aiohttp import web
 
-from ovserve.protocols import openai, openai_errors
-from ovserve.protocols.host import ModelHost
+from ovserve.errors import ModelError
+from ovserve.hosting.host import ModelHost
+from ovserve.protocols.access import Access
+from ovserve.protocols.rest import build_application
 
 logger = logging.getLogger(__name__)
-MAX_BODY_BYTES = 32 << 20
-_SHUTDOWN_SECONDS = 5
+_LAST_WRITES_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Listener:
+    addresses: tuple[str, ...]
+    port: int  # 0 is any that is free
+
+    def authority(self, address: str, port: int) -> str:
+        return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
 
 
 @asynccontextmanager
-async def serving(host: ModelHost, address: str, port: int) -> AsyncIterator[str]:
-    """Load the chosen models and listen. Gives the URL."""
-    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[openai_errors.middleware])
-    app.add_routes([web.get("/health", _health), *openai.OpenAiAdapter(host).routes()])
-    # Cancelling the handler of a client that has left is what cancels its request.
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS)
-    await runner.setup()
-    try:
-        await host.load_chosen()
-        await web.TCPSite(runner, address, port).start()
-        yield f"http://{f'[{address}]' if ':' in address else address}:{runner.addresses[0][1]}"
-    finally:
-        await runner.cleanup()
-        await host.close()
+async def serving(
+    host: ModelHost, access: Access, rest: Listener | None, grpc: Listener | None
+) -> AsyncIterator[list[str]]:
+    """Gives the addresses. The server answers at once, and is ready when its models are."""
+    addresses, tls = [], access.tls()
+    async with AsyncExitStack() as stack:
+        if rest:
+            # Cancelling the handler of a client that has left is what cancels its request.
+            runner = web.AppRunner(
+                build_application(host, access),
+                handler_cancellation=True,
+                auto_decompress=False,
+                access_log=None,
+                shutdown_timeout=_LAST_WRITES_SECONDS,
+            )
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            for address in rest.addresses:
+                await web.TCPSite(runner, address, rest.port, ssl_context=tls, backlog=1024).start()
+                addresses.append(
+                    f"{'https' if tls else 'http'}://{rest.authority(address, runner.addresses[-1][1])}/v1"
+                )
+        if grpc:
+            from ovserve.protocols.grpc_server import build_server, listen  # not needed without it, and large
+
+            server = build_server(host, access)
+            for address in grpc.addresses:
+                port = listen(server, grpc.authority(address, grpc.port), access)
+                addresses.append(f"gRPC {grpc.authority(address, port)}")
+            await server.start()
+            stack.push_async_callback(server.stop, _LAST_WRITES_SECONDS)
+        stack.push_async_callback(host.close)
+        await host.start()
+        yield addresses
 
 
-async def serve_forever(host: ModelHost, address: str, port: int) -> None:
-    stop = asyncio.Event()
+async def serve_forever(
+    host: ModelHost, access: Access, rest: Listener | None, grpc: Listener | None, *, must_load: bool
+) -> None:
+    """Until SIGTERM, which drains, or Ctrl-C, which doesn't."""
+    stopping = asyncio.Event()
     with suppress(NotImplementedError):  # Windows
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    async with serving(host, address, port) as url:
-        logger.info("Serving %s at %s/v1", ", ".join(host.offered()) or "an empty repository", url)
-        await stop.wait()
-
-
-async def _health(_request: web.Request) -> web.Response:
-    return web.json_response({"status": "ok"})
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+    async with serving(host, access, rest, grpc) as addresses:
+        loading, stopped = asyncio.create_task(host.settled()), asyncio.create_task(stopping.wait())
+        await asyncio.wait([loading, stopped], return_when=asyncio.FIRST_COMPLETED)
+        if not stopping.is_set():
+            if must_load and (failed := [name for name, model in host.models.items() if not model.healthy]):
+                raise ModelError(f"The server has stopped, as {' and '.join(failed)} can't be loaded.")
+            names = ", ".join(model.name for model in await host.offered()) or "no model yet"
+            logger.info("Serving %s at %s", names, " and ".join(addresses))
+        await stopped
+        logger.info("Finishing the requests in flight.")
+        await host.drain()

@@ -4,31 +4,18 @@ import os
 import shutil
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 from platformdirs import user_data_path
 
-from ovserve.converters.manifest import CONFIG, MANIFEST, Manifest, read_manifest
+from ovserve.converters.manifest import CONFIG, Task
 from ovserve.converters.source import FolderSource, InterruptedPullError, Source, open_source
 from ovserve.errors import ModelError, UnknownModelError
 from ovserve.repository import names
+from ovserve.repository.layouts import Version, models_in, recognise, versions_in
 from ovserve.repository.staging import publish, staging
-
-
-@dataclass(frozen=True)
-class Version:
-    name: str
-    number: int
-    folder: Path
-
-    @property
-    def manifest(self) -> Manifest:
-        return read_manifest(self.folder)
-
-    def __str__(self) -> str:
-        return f"{self.name}@{self.number}"
+from ovserve.settings import EngineName
 
 
 class Repository:
@@ -37,14 +24,10 @@ class Repository:
 
     def versions(self, name: str | None = None) -> list[Version]:
         """The versions of one model or of all, oldest first. Stray folders are ignored."""
-        patterns = [f"{names.check_name(name)}/*"] if name else ["*/*", "*/*/*"]
-        folders = [path.parent for pattern in patterns for path in self.root.glob(f"{pattern}/{MANIFEST}")]
-        found = [
-            Version(owner, int(folder.name), folder)
-            for folder in folders
-            if names.is_version(folder.name) and names.is_name(owner := folder.parent.relative_to(self.root).as_posix())
-        ]
-        return sorted(found, key=lambda version: (version.name, version.number))
+        homes = (
+            [(name, home) for found, home in models_in(self.root) if found == name] if name else models_in(self.root)
+        )
+        return [version for name, home in homes for version in versions_in(home, name)]
 
     def find(self, reference: str) -> Version:
         """`name` is its latest version."""
@@ -58,52 +41,66 @@ class Repository:
         numbers = ", ".join(str(version.number) for version in versions)
         raise UnknownModelError(f"'{name}' has no version {number}; it has {numbers}.")
 
-    def resolve(self, model: str) -> Version:
+    def resolve(self, model: str, engine: EngineName = "auto", task: Task | None = None) -> Version:
         """The stored version of a name, a folder or a hub id, which is pulled if there is none."""
-        return self.stored(model) or self.pull(model)
+        return self.stored(model) or self.pull(model, engine=engine, task=task)
 
     def stored(self, model: str) -> Version | None:
-        """None for a folder or a hub id that has yet to be pulled."""
-        folder = Path(model).expanduser()
-        if (folder / MANIFEST).is_file() and (folder / "head.xml").is_file():
-            whole = folder.resolve()
-            numbered = names.is_version(whole.name)
-            return Version(whole.parent.name, int(whole.name), whole) if numbered else Version(whole.name, 1, whole)
-        if (folder / CONFIG).is_file():
-            return self._pulled_from(FolderSource(folder))
+        """None for a checkpoint or a hub id that has yet to be pulled. Any other folder is used where it is."""
+        path = Path(model).expanduser().resolve()
+        if names.is_version(path.name) and recognise(path):
+            siblings = versions_in(path.parent, names.name_for_folder(path.parent.name))
+            return next(version for version in siblings if version.folder == path)
+        if versions := versions_in(path, names.name_for_folder(path.stem if path.is_file() else path.name)):
+            return versions[-1]
+        if (path / CONFIG).is_file():
+            return self._pulled_from(FolderSource(path))
         try:
             return self.find(model)
         except UnknownModelError:
-            if not folder.is_dir() and ("/" not in model or "@" in model):
+            if not path.is_dir() and ("/" not in model or "@" in model):
                 raise
         return None
 
-    def pull(self, source: str, name: str | None = None, precision: str | None = None) -> Version:
+    def pull(
+        self,
+        source: str,
+        name: str | None = None,
+        precision: str | None = None,
+        *,
+        engine: EngineName = "auto",
+        task: Task | None = None,
+    ) -> Version:
         """Convert a folder or a hub id into the next version of `name`. An interrupted pull resumes."""
         opened = open_source(source)
         local = isinstance(opened, FolderSource)
         name = names.check_name(name or (names.name_for_folder(Path(opened.name).name) if local else source))
+        identity = metadata.version("ovserve"), opened.name, opened.revision, precision, engine, task
         try:
-            with staging(self.root, metadata.version("ovserve"), opened.name, opened.revision, precision) as folder:
-                _convert(opened, precision, folder)
+            with staging(self.root, *identity) as folder:
+                _convert(opened, precision, engine, task, folder)
                 number = max((stored.number for stored in self.versions(name)), default=0) + 1
                 while not publish(folder, self.root / name / str(number)):
                     number += 1
         except OSError as error:
             where = f" ({error.filename})" if error.filename else ""
             raise ModelError(f"{source} can't be pulled into {self.root}: {error.strerror or error}{where}.") from error
-        return Version(name, number, self.root / name / str(number))
+        return self.find(f"{name}@{number}")
 
     def remove(self, reference: str) -> list[Version]:
         """`name` is every version of it."""
-        newest = self.find(reference)
-        doomed = [newest] if "@" in reference else self.versions(newest.name)
-        for version in doomed:
+        chosen = self.find(reference)
+        doomed = [chosen] if "@" in reference else self.versions(chosen.name)
+        # The folder of a flat model may hold later versions, and other models.
+        for other in self.versions():
+            if other not in doomed and any(version.folder in other.folder.parents for version in doomed):
+                raise ModelError(f"The folder of {reference} also holds {other}; remove that first.")
+        for version in reversed(doomed):
             # The version vanishes in one step, so an interruption can't leave half of it on offer.
             with staging(self.root, uuid.uuid4()) as folder:
                 shutil.move(version.folder, folder)
                 shutil.rmtree(folder)
-        for parent in Path(newest.name, "version").parents[:-1]:
+        for parent in Path(chosen.name, "version").parents[:-1]:
             with suppress(OSError):  # only if empty
                 (self.root / parent).rmdir()
         return doomed
@@ -111,16 +108,24 @@ class Repository:
     def _pulled_from(self, source: FolderSource) -> Version | None:
         for version in sorted(self.versions(), key=lambda version: -version.number):
             with suppress(ModelError):  # another model's damage is no concern here
-                if (version.manifest.source, version.manifest.revision) == (source.name, source.revision):
+                if (origin := version.origin) and (origin.source, origin.revision) == (source.name, source.revision):
                     return version
         return None
 
 
-def _convert(source: Source, precision: str | None, folder: Path) -> None:
-    from ovserve.converters.convert import convert  # only a pull needs it, and it is slow to import
+def _convert(source: Source, precision: str | None, engine: EngineName, task: Task | None, folder: Path) -> None:
+    # Only a pull needs these, and they are slow to import.
+    from ovserve.converters.convert import convert
+    from ovserve.converters.exporting import export
+    from ovserve.converters.tasks import read_task
+    from ovserve.graphs.families import has_graph
 
     try:
-        convert(source, precision, folder)
+        task = task or read_task(source)
+        if task == "generation" and engine == "auto" and has_graph(source.read_json(CONFIG)):
+            convert(source, precision, folder)
+        else:
+            export(source, task, precision, folder)
     except Exception as error:
         if not isinstance(error, InterruptedPullError):
             shutil.rmtree(folder, ignore_errors=True)

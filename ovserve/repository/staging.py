@@ -30,7 +30,7 @@ def staging(root: Path, *identity: object) -> Iterator[Path]:
 
 def publish(folder: Path, target: Path) -> bool:
     """Move a finished folder into place. False if another pull has taken that version."""
-    for path in (*folder.iterdir(), folder):
+    for path in (*folder.rglob("*"), folder):
         _flush(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     try:

@@ -1,61 +1,28 @@
 """The worker's own side. It ends as soon as the server closes its input, or dies."""
 
+import ctypes
 import logging
 import os
-import queue
 import signal
 import sys
-import threading
-from functools import partial
-from pathlib import Path
-from typing import Any
 
-from ovserve.engine.events import Cancel, Sampled
-from ovserve.errors import EngineError, ModelError
-from ovserve.worker.messages import Abort, Channel, Failed, Loaded, Refused, Token
+_PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    # Ctrl-C reaches the whole process group, and the server decides when its workers end.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Ctrl-C and a service manager signal the whole group, and the server decides when its workers end.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":  # a worker that hangs can't notice its input closing
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # Numba imports SciPy if it is installed, for 40 MB that no kernel uses.
     sys.modules["scipy"] = None  # type: ignore[assignment]
     # Anything that a library prints must stay out of the channel.
-    channel = Channel(sys.stdin.buffer, os.fdopen(os.dup(sys.stdout.fileno()), "wb"))
+    outgoing = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
+    from ovserve.worker.service import Service
 
-    load = inbox.get()
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("ovserve").setLevel(load.log_level)
-    from ovserve.placement.start import start_engine
-
-    try:
-        engine = start_engine(Path(load.folder), load.settings)
-    except (ModelError, OSError) as error:
-        return channel.send(Refused(str(error)))
-    channel.send(Loaded(engine.context_length))
-
-    def deliver(number: int, event: Sampled | EngineError) -> None:
-        channel.send(Token(number, event) if isinstance(event, Sampled) else Failed(number, str(event)))
-
-    # The server aborts every sequence in the end, finished or not.
-    cancels: dict[int, Cancel] = {}
-    while message := inbox.get():
-        if isinstance(message, Abort):
-            cancels.pop(message.id)()
-        else:
-            cancels[message.id] = engine.submit(
-                message.prompt, message.options, message.index, partial(deliver, message.id)
-            )
-    return None
-
-
-def _listen(channel: Channel, inbox: queue.SimpleQueue[Any]) -> None:
-    for message in channel:
-        inbox.put(message)
-    os._exit(0)
+    Service(sys.stdin.buffer, outgoing).run()
 
 
 if __name__ == "__main__":

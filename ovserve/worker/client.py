@@ -1,86 +1,154 @@
-"""The server's side of a worker."""
+"""The server's side of a worker. It lives on the event loop, which a stuck worker can't block."""
 
+import asyncio
 import itertools
-import logging
-import subprocess
 import sys
-import threading
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
+from typing import Any
 
+from msgspec import Struct
+
+from ovserve.backends.backend import Tensors
 from ovserve.engine.events import Cancel, Deliver
-from ovserve.errors import EngineError, ModelError
-from ovserve.placement.machine import usable_memory
+from ovserve.engine.status import Status
+from ovserve.errors import EngineError, ModelError, RequestError
+from ovserve.logs import log_settings
+from ovserve.repository.layouts import Version
 from ovserve.request import Options
 from ovserve.settings import Settings
-from ovserve.worker.messages import Abort, Channel, Load, Loaded, Refused, Submit, Token
-from ovserve.worker.watchdog import Watchdog
+from ovserve.tensors import Signature, Tensor
+from ovserve.worker import messages
+from ovserve.worker.messages import Abort, Call, Failed, Heartbeat, Load, Loaded, Open, Opened, Result, Submit, Token
+from ovserve.worker.watchdog import watch_load
 
-logger = logging.getLogger(__name__)
 _COMMAND = [sys.executable, "-P", "-m", "ovserve.worker"]
+_READ_BUFFER_BYTES = 16 << 20
+# A long step leaves Python free to send heartbeats, so silence needs less patience.
+_SILENCE_SECONDS, _CHECK_SECONDS = 20, 0.25
 
 
-class WorkerEngine:
-    def __init__(self, folder: Path, settings: Settings) -> None:
-        limit = usable_memory(settings.memory_limit)
-        self.process = process = subprocess.Popen(_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        assert process.stdin and process.stdout
-        self._pipes, self._channel = (process.stdin, process.stdout), Channel(process.stdout, process.stdin)
-        self._channel.send(Load(str(folder), settings, logger.getEffectiveLevel()))
-        with Watchdog(process, limit) as watchdog:
-            reply = next(iter(self._channel), None)
-        if not isinstance(reply, Loaded):
-            self._end_process()
-            refusal = reply.message if isinstance(reply, Refused) else None
-            raise ModelError(watchdog.verdict or refusal or f"The worker for {folder} {self._fate()} while loading.")
-        self.context_length = reply.context_length
+class Worker:
+    """Once loaded, it is a `TokenEngine`, or takes calls if it has a signature."""
 
-        self.alive = True
-        self._lock, self._numbers = threading.Lock(), itertools.count()
-        self._receivers: dict[int, Deliver] = {}
-        self._reader = threading.Thread(target=self._read, args=(folder,), name="ovserve-worker", daemon=True)
-        self._reader.start()
+    def __init__(self, process: asyncio.subprocess.Process, hang_seconds: float) -> None:
+        self.process, self.status, self._hang_seconds = process, Status(), hang_seconds
+        self.context_length, self.lacks = 0, frozenset[str]()
+        self.signature: Signature | None = None
+        self._numbers, self._receivers = itertools.count(), dict[int, Callable[[Any], None]]()
+        self._replies: asyncio.Queue[Any] = asyncio.Queue()
+        self._silence, self._verdict = 0.0, ""
+        self._monitor: asyncio.Task[None] | None = None
+        self.ended = asyncio.create_task(self._read())  # its result says how
+
+    @classmethod
+    async def start(cls, hang_seconds: float) -> "Worker":
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(*_COMMAND, stdin=pipe, stdout=pipe, limit=_READ_BUFFER_BYTES)
+        return cls(process, hang_seconds)
+
+    async def open(self, version: Version, settings: Settings, ram: int, *, verify: bool) -> Opened:
+        return await self._ask(Open(version, settings, ram, verify, *log_settings()))
+
+    async def load(self, ram: int, limit: int) -> Loaded:
+        """It plans for `ram`, and is stopped if it passes `limit`."""
+        watchdog = asyncio.create_task(watch_load(self.process.pid, limit, self._hang_seconds))
+        watchdog.add_done_callback(lambda task: None if task.cancelled() else self.close())
+        try:
+            loaded: Loaded = await self._ask(Load(ram))
+        except ModelError:
+            if watchdog.done() and (verdict := watchdog.result()):
+                raise verdict from None
+            raise
+        finally:
+            watchdog.cancel()
+        self.context_length, self.lacks, self.signature = loaded.context_length, loaded.lacks, loaded.signature
+        self._monitor = asyncio.create_task(self._watch_for_hang())
+        return loaded
 
     def submit(self, prompt: list[int], options: Options, index: int, deliver: Deliver) -> Cancel:
-        with self._lock:
-            if not self.alive:
-                raise EngineError("The model's worker has ended.")
-            self._receivers[number := next(self._numbers)] = deliver
-        self._channel.send(Submit(number, prompt, options, index))
+        return self._begin(Submit(next(self._numbers), prompt, options, index), deliver)
+
+    async def call(self, inputs: Mapping[str, Tensor]) -> Tensors:
+        assert self.signature
+        self.signature.check(inputs)
+        outcomes: asyncio.Queue[Tensors | Exception] = asyncio.Queue()
+        cancel = self._begin(Call(next(self._numbers), dict(inputs)), outcomes.put_nowait)
+        try:
+            if isinstance(outcome := await outcomes.get(), Exception):
+                raise outcome
+            return outcome
+        finally:
+            cancel()
+
+    def close(self) -> None:
+        with suppress(ProcessLookupError):
+            self.process.kill()
+
+    async def _ask(self, order: Struct) -> Any:
+        self._send(order)
+        if not isinstance(reply := await self._replies.get(), Opened | Loaded):
+            raise ModelError(
+                reply.message if reply else f"The worker {await asyncio.shield(self.ended)} while loading."
+            )
+        return reply
+
+    def _begin(self, request: Submit | Call, deliver: Callable[[Any], None]) -> Cancel:
+        if self.ended.done():
+            raise EngineError("The model's worker has ended.")
+        number = request.id
+        self._send(request)
+        self._receivers[number] = deliver
 
         def cancel() -> None:
-            with self._lock:
-                known = self._receivers.pop(number, None)
-            if known:
-                self._channel.send(Abort(number))
+            if self._receivers.pop(number, None):
+                self._send(Abort(number))
 
         return cancel
 
-    def close(self) -> None:
-        self.alive = False
-        self.process.kill()
-        self._reader.join()
+    def _send(self, message: Struct) -> None:
+        assert self.process.stdin
+        if not self.process.stdin.is_closing():
+            self.process.stdin.write(messages.encode(message))
 
-    def _read(self, folder: Path) -> None:
-        for message in self._channel:
-            if deliver := self._receivers.get(message.id):
-                deliver(message.sampled if isinstance(message, Token) else EngineError(message.message))
-        with self._lock:
-            unexpected, self.alive = self.alive, False
-            waiting, self._receivers = self._receivers, {}
+    async def _read(self) -> str:
+        incoming = self.process.stdout
+        assert incoming
+        with suppress(asyncio.IncompleteReadError):
+            while size := int.from_bytes(await incoming.readexactly(messages.HEADER_BYTES)):
+                self._receive(messages.decode(await incoming.readexactly(size)))
+        if self._monitor:
+            self._monitor.cancel()
+        status = await self.process.wait()
+        waiting, self._receivers = self._receivers, {}
         for deliver in waiting.values():
             deliver(EngineError("The model's worker ended before the reply did."))
-        self._end_process()
-        if unexpected:
-            logger.error("The worker for %s %s; the next request loads it again.", folder, self._fate())
+        self._replies.put_nowait(None)
+        return self._verdict or (f"was ended by signal {-status}" if status < 0 else f"exited with status {status}")
 
-    def _end_process(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        for pipe in self._pipes:
-            with suppress(OSError):
-                pipe.close()
+    def _receive(self, message: Any) -> None:
+        match message:
+            case Token(number, sampled):
+                self._receivers.get(number, _ignore)(sampled)
+            case Result(number, outputs):
+                self._receivers.pop(number, _ignore)(outputs)
+            case Failed(number, text, bad_request, field):
+                self._receivers.get(number, _ignore)(RequestError(text, field) if bad_request else EngineError(text))
+            case Heartbeat(status):
+                self.status, self._silence = status, 0
+            case _:
+                self._replies.put_nowait(message)
 
-    def _fate(self) -> str:
-        status = self.process.returncode
-        return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+    async def _watch_for_hang(self) -> None:
+        """Silence is counted in checks, so that a pause of the server itself is not held against the worker."""
+        while (
+            self._silence < min(self._hang_seconds, _SILENCE_SECONDS) and self.status.step_seconds < self._hang_seconds
+        ):
+            await asyncio.sleep(_CHECK_SECONDS)
+            self._silence += _CHECK_SECONDS
+        self._verdict = f"hung for {max(self._silence, self.status.step_seconds):.0f} s"
+        self.close()
+
+
+def _ignore(_event: object) -> None:
+    pass

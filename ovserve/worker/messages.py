@@ -1,66 +1,115 @@
-"""What a server and its worker tell each other: one line of JSON for each message, over a pair of pipes."""
+"""What a server and its worker tell each other over a pair of pipes: MessagePack, each message after its length."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import IO, Any
+from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from ovserve.backends.backend import Needs
+from ovserve.converters.manifest import Task
 from ovserve.engine.events import Sampled
+from ovserve.engine.status import Status
+from ovserve.repository.layouts import Version
 from ovserve.request import Options
 from ovserve.settings import Settings
+from ovserve.tensors import Signature, Tensor
+
+HEADER_BYTES = 8
 
 
-class Load(Struct, tag=True):
-    folder: str
+class _Message(Struct, tag=True):
+    pass
+
+
+class Open(_Message):
+    """Answered by `Opened` or `Refused`."""
+
+    version: Version
     settings: Settings
+    ram: int  # the most that it could be given
+    verify: bool  # check the files' hashes
     log_level: int
+    log_file: str | None
 
 
-class Submit(Struct, tag=True):
+class Opened(_Message):
+    task: Task
+    text_folder: Path | None
+    needs: Needs
+
+
+class Load(_Message):
+    """Answered by `Loaded` or `Refused`."""
+
+    ram: int
+
+
+class Loaded(_Message):
+    needs: Needs
+    context_length: int = 0
+    lacks: frozenset[str] = frozenset()
+    signature: Signature | None = None
+
+
+class Refused(_Message):
+    message: str
+
+
+class Submit(_Message):
+    """Answered by each `Token`, or `Failed`."""
+
     id: int
     prompt: list[int]
     options: Options
     index: int
 
 
-class Abort(Struct, tag=True):
+class Call(_Message):
+    """Answered by `Result` or `Failed`."""
+
+    id: int
+    inputs: dict[str, Tensor]
+
+
+class Abort(_Message):
     id: int
 
 
-class Loaded(Struct, tag=True):
-    context_length: int
-
-
-class Refused(Struct, tag=True):
-    message: str
-
-
-class Token(Struct, tag=True):
+class Token(_Message):
     id: int
     sampled: Sampled
 
 
-class Failed(Struct, tag=True):
+class Result(_Message):
+    id: int
+    outputs: dict[str, Tensor]
+
+
+class Failed(_Message):
     id: int
     message: str
+    bad_request: bool = False
+    field: str | None = None
 
 
-_DECODER = msgspec.json.Decoder(Load | Submit | Abort | Loaded | Refused | Token | Failed)
+class Heartbeat(_Message):
+    status: Status
 
 
-class Channel:
-    def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
-        self._incoming, self._outgoing, self._lock = incoming, outgoing, threading.Lock()
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=str)
+_DECODER = msgspec.msgpack.Decoder(
+    Open | Opened | Load | Loaded | Refused | Submit | Call | Abort | Token | Result | Failed | Heartbeat,
+    dec_hook=lambda kind, text: kind(text),
+)
 
-    def __iter__(self) -> Iterator[Any]:
-        """Ends when the other process does. A killed one may leave half a line."""
-        return (_DECODER.decode(line) for line in self._incoming if line.endswith(b"\n"))
 
-    def send(self, message: Struct) -> None:
-        """That the other process has gone shows on the incoming side."""
-        with self._lock, suppress(OSError, ValueError):
-            self._outgoing.write(msgspec.json.encode(message) + b"\n")
-            self._outgoing.flush()
+def encode(message: Struct) -> bytearray:
+    frame = bytearray()
+    _ENCODER.encode_into(message, frame, HEADER_BYTES)
+    frame[:HEADER_BYTES] = (len(frame) - HEADER_BYTES).to_bytes(HEADER_BYTES)
+    return frame
+
+
+def decode(body: bytes) -> Any:
+    return _DECODER.decode(body)

@@ -1,15 +1,14 @@
-"""Ends a load that takes too much memory, before the kernel has to choose a victim."""
+"""Ends a load that hangs, or that takes too much memory, before the kernel has to choose a victim."""
 
+import asyncio
 import re
-import subprocess
-import threading
+import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
 
 import psutil
 
-from ovserve.errors import format_size
+from ovserve.errors import ModelError, UnavailableError, format_size
 from ovserve.placement.machine import available_memory
 
 _INTERVAL_SECONDS = 0.01
@@ -18,31 +17,25 @@ _RESERVE_BYTES = 192 << 20
 _UNITS = {"": 1, "kB": 1 << 10, "KiB": 1 << 10, "MiB": 1 << 20}
 
 
-class Watchdog:
-    def __init__(self, process: subprocess.Popen[bytes], limit: int) -> None:
-        self._process, self._limit = process, limit
-        self._done, self._thread = threading.Event(), threading.Thread(target=self._watch, name="ovserve-watchdog")
-        self.verdict: str | None = None
-
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._done.set()
-        self._thread.join()
-
-    def _watch(self) -> None:
-        with suppress(OSError, psutil.Error):  # the process has gone
-            while not (self.verdict or self._done.wait(_INTERVAL_SECONDS)):
-                if (used := held_memory(self._process.pid)) > self._limit:
-                    self.verdict = (
-                        f"Loading was stopped at {format_size(used)}, over the limit of {format_size(self._limit)}."
-                    )
-                elif (left := available_memory()) < _RESERVE_BYTES:
-                    self.verdict = f"Loading was stopped, as the machine had only {format_size(left)} of memory left."
-        if self.verdict:
-            self._process.kill()
+async def watch_load(pid: int, limit: int, hang_seconds: float) -> ModelError | None:
+    """Returns when the load must be stopped, with the reason; or with none, when the process has gone."""
+    with suppress(OSError, psutil.Error):
+        process, worked, working_at = psutil.Process(pid), 0.0, time.monotonic()
+        while True:
+            await asyncio.sleep(_INTERVAL_SECONDS)
+            if (used := held_memory(pid)) > limit:
+                return ModelError(
+                    f"Loading was stopped at {format_size(used)}, over the limit of {format_size(limit)}."
+                )
+            if (left := available_memory()) < _RESERVE_BYTES:
+                return UnavailableError(
+                    f"Loading was stopped, as the machine had only {format_size(left)} of memory left."
+                )
+            if (seconds := sum(process.cpu_times()[:2])) > worked:
+                worked, working_at = seconds, time.monotonic()
+            elif time.monotonic() - working_at > hang_seconds:
+                return ModelError(f"Loading was stopped, as it did no work for {hang_seconds:.0f} s.")
+    return None
 
 
 def held_memory(pid: int, proc: Path = Path("/proc")) -> int:

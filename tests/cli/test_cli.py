@@ -39,7 +39,10 @@ def test_a_chat_remembers_until_it_is_cleared(repository, toy):
         (["run", "./absent", "Hi"], "neither a folder"),
         (["run", "toy", "Hi", "--temperature", "-1"], "temperature"),
         (["pull", "/no/such/folder"], "neither a folder"),
-        (["serve", "toy", "--device", "NPU"], "no device 'NPU'"),
+        (["run", "toy", "Hi", "--device", "npu"], "no device 'NPU'"),
+        (["run", "toy", "Hi", "--engine", "genai"], "pull it again with --engine genai"),
+        (["serve", "toy", "--tls-cert", "absent.pem"], "both --tls-cert and --tls-key"),
+        (["serve", "toy", "--api-key-file", os.devnull], "must hold an API key"),
     ],
 )
 def test_errors_are_one_line(repository, toy, arguments, message):

@@ -1,7 +1,3 @@
-import re
-import shutil
-import tarfile
-
 import numpy as np
 import pytest
 
@@ -10,19 +6,9 @@ from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.kernels.isa import ISAS
 from ovserve.graphs.runtime import ov
 from tests.support.forms import EXACT, Driver, cut, form_logits, max_error, typical_error
-from tests.support.models import CASES, DIRECT, ROOT, TOY, edit_json
+from tests.support.models import CASES, DIRECT, edit_json, unpack
 
 TOKENS = CASES[5]["prompt_ids"]
-
-
-def unpack(name, folder):
-    """Every name in the graphs is erased, as in many real exports."""
-    shutil.copytree(TOY, folder, ignore=shutil.ignore_patterns("model.*"))
-    with tarfile.open(ROOT / f"tests/data/exports/{name}.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    for path in folder.glob("*.xml"):
-        path.write_text(re.sub(r'<layer id="(\d+)" name="[^"]*"', r'<layer id="\1" name="node\1"', path.read_text()))
-    return folder
 
 
 def exported_logits(folder):

@@ -34,7 +34,7 @@ def compiled(monkeypatch, tmp_path):
 
     monkeypatch.setattr(loader, "CompiledStage", record)
     monkeypatch.setattr(loader, "_cache_folder", lambda: tmp_path)
-    monkeypatch.setattr("ovserve.placement.start.find_gpu", lambda _: STAND_IN)
+    monkeypatch.setattr("ovserve.backends.native.find_gpu", lambda _: STAND_IN)
     monkeypatch.setattr("ovserve.placement.gpus.used_memory", lambda _: 0)
     return names
 
@@ -67,7 +67,7 @@ def test_canaries_load_first_and_a_later_load_skips_the_whole_comparison(staged,
 
 
 def test_without_xmx_auto_takes_the_cpu_and_an_explicit_gpu_gathers(staged, compiled, monkeypatch, caplog):
-    monkeypatch.setattr("ovserve.placement.start.find_gpu", lambda _: replace(STAND_IN, hw_matmul=False))
+    monkeypatch.setattr("ovserve.backends.native.find_gpu", lambda _: replace(STAND_IN, hw_matmul=False))
     assert (segments(staged), compiled) == (["CpuSegment"], [])
     assert "5 of 5 stages run on the CPU" in caplog.text
     assert "no XMX" in caplog.text

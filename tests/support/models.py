@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+import tarfile
 from pathlib import Path
 
 import huggingface_hub
@@ -26,7 +28,7 @@ def user(text):
 
 def copy_toy(folder, toy=TOY, **config):
     """The two toys share their tokenizer and template, which only the dense one's folder holds."""
-    shutil.copytree(TOY, folder, ignore=shutil.ignore_patterns("model.*"))
+    shutil.copytree(TOY, folder, ignore=shutil.ignore_patterns("model.*"), dirs_exist_ok=True)
     shutil.copytree(toy, folder, dirs_exist_ok=True)
     edit_json(folder / "config.json", **config)
     return folder
@@ -73,3 +75,13 @@ def reference_logits(source, tokens):
 
 def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(0, 2000, count).tolist()
+
+
+def unpack(name, folder):
+    """Every name in the graphs is erased, as in many real exports."""
+    shutil.copytree(TOY, folder, ignore=shutil.ignore_patterns("model.*"), dirs_exist_ok=True)
+    with tarfile.open(ROOT / f"tests/data/exports/{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    for path in folder.glob("*.xml"):
+        path.write_text(re.sub(r'<layer id="(\d+)" name="[^"]*"', r'<layer id="\1" name="node\1"', path.read_text()))
+    return folder

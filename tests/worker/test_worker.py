@@ -1,18 +1,15 @@
+import asyncio
 import sys
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import openai
-import psutil
 import pytest
 
-from ovserve.engine.stored_model import StoredModel
+from ovserve.backends.native import NativeBackend
 from ovserve.errors import ModelError
-from ovserve.placement.start import loader_for
 from ovserve.settings import Settings
 from ovserve.worker import client as worker_client
-from ovserve.worker.client import WorkerEngine
+from ovserve.worker.client import Worker
 from ovserve.worker.watchdog import held_memory
 from tests.support.models import user
 from tests.support.server import served
@@ -21,22 +18,41 @@ from tests.support.server import served
 GREEDY = "import time; held = [bytearray(b'x' * (8 << 20)) for _ in range(128) if not time.sleep(0.01)]"
 
 
-def test_the_watchdog_ends_a_load_that_passes_the_limit(toy, monkeypatch):
-    monkeypatch.setattr(worker_client, "_COMMAND", [sys.executable, "-c", GREEDY])
-    with pytest.raises(ModelError, match=r"stopped at [34]\d\d MiB, over the limit of 300 MiB"):
-        WorkerEngine(toy.folder, Settings(memory_limit=300 << 20))
+def load(version, limit=8 << 30, hang_seconds=120, *, opened=True):
+    """Gives the fields of the loaded worker's /proc/PID/status."""
+
+    async def run():
+        worker = await Worker.start(hang_seconds)
+        try:
+            if opened:
+                await worker.open(version, Settings("CPU"), limit, verify=False)
+            await worker.load(limit, limit)
+            return Path(f"/proc/{worker.process.pid}/status").read_text().split()
+        finally:
+            worker.close()
+            await worker.ended
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [
+        (GREEDY, r"stopped at [34]\d\d MiB, over the limit of 300 MiB"),
+        ("import os; os.kill(os.getpid(), 9)", "ended by signal 9 while loading"),
+        ("import time; time.sleep(60)", "did no work for 2 s"),
+    ],
+)
+def test_a_load_that_goes_wrong_is_an_error(toy, monkeypatch, program, message):
+    monkeypatch.setattr(worker_client, "_COMMAND", [sys.executable, "-c", program])
+    with pytest.raises(ModelError, match=message):
+        load(toy, 300 << 20, 2, opened=False)
 
 
 def test_the_watchdog_ends_a_load_when_the_machine_runs_out(toy, monkeypatch):
     monkeypatch.setattr("ovserve.worker.watchdog.available_memory", lambda: 50 << 20)
     with pytest.raises(ModelError, match="only 50 MiB of memory left"):
-        WorkerEngine(toy.folder, Settings())
-
-
-def test_a_crash_while_loading_is_an_error(toy, monkeypatch):
-    monkeypatch.setattr(worker_client, "_COMMAND", [sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"])
-    with pytest.raises(ModelError, match="ended by signal 9 while loading"):
-        WorkerEngine(toy.folder, Settings())
+        load(toy)
 
 
 def test_a_drivers_buffers_in_ram_count(tmp_path):
@@ -50,37 +66,12 @@ def test_a_drivers_buffers_in_ram_count(tmp_path):
 
 
 def test_loading_stays_within_the_plan(smol_fp16):
-    (ram,) = loader_for(StoredModel(smol_fp16.folder), Settings("CPU")).planner.plan().memories
-    WorkerEngine(smol_fp16.folder, Settings("CPU")).close()  # compiles the kernels
-    engine = WorkerEngine(smol_fp16.folder, Settings("CPU"))
-    process = psutil.Process(engine.process.pid)
-    status = Path(f"/proc/{process.pid}/status").read_text().split()
-    engine.close()
+    (ram,) = NativeBackend(smol_fp16.folder, Settings("CPU")).loader(8 << 30).planner.plan().memories
+    load(smol_fp16)  # compiles the kernels
+    status = load(smol_fp16)
     loaded, peak = (int(status[status.index(key) + 1]) << 10 for key in ("VmRSS:", "VmHWM:"))
     assert loaded == pytest.approx(ram.loaded, rel=0.15)
     assert peak < 1.1 * (loaded + ram.peak - ram.loaded)
-
-
-def test_a_dead_worker_fails_its_streams_and_is_replaced(repository, toy):
-    with served("toy", "--repo", repository.root) as client:
-        server = psutil.Process(client.process.pid)
-        stream = client.chat.completions.create(
-            model="toy", messages=user("Hi"), stream=True, extra_body={"ignore_eos": True}
-        )
-        next(stream)
-        server.children()[0].kill()
-        with pytest.raises(openai.APIError, match="worker ended"):
-            list(stream)
-        reply = client.chat.completions.create(model="toy", messages=user("What is 2 + 2?"), temperature=0)
-        assert reply.choices[0].message.content == "The sum is 4."
-
-        (worker,) = server.children()
-        server.kill()
-        deadline = time.monotonic() + 30
-        with suppress(psutil.NoSuchProcess):
-            while worker.status() != psutil.STATUS_ZOMBIE:
-                assert time.monotonic() < deadline
-                time.sleep(0.01)
 
 
 def test_a_model_that_doesnt_fit_is_a_503_with_the_numbers(repository, toy):

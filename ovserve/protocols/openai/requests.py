@@ -2,7 +2,6 @@
 
 from typing import Annotated, Any
 
-import msgspec
 from msgspec import Meta, Struct
 
 from ovserve.errors import RequestError
@@ -21,6 +20,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "echo": (False,),
     "suffix": ("",),
     "best_of": (1,),
+    "include_stop_str_in_output": (False,),
+    "skip_special_tokens": (True,),
 }
 
 
@@ -47,11 +48,7 @@ class _CompletionFields(Struct):
     n: int | None = None
 
 
-def read_body(data: bytes) -> dict[str, Any]:
-    try:
-        body = msgspec.json.decode(data, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RequestError(f"The body must be a JSON object in UTF-8: {error}.") from error
+def supported(body: dict[str, Any]) -> dict[str, Any]:
     for field, neutral in _UNSUPPORTED.items():
         if body.get(field) not in (None, *neutral):
             raise RequestError(f"`{field}` is not supported.", field)

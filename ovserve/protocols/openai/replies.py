@@ -1,11 +1,9 @@
 """Writes replies and deltas as OpenAI's choices."""
 
 from collections import Counter
-from typing import Any
 
 from ovserve.chat.replies import Delta, Logprob, Reply, Usage
-
-Json = dict[str, Any]
+from ovserve.protocols.http import Json
 
 
 def usage(counts: Usage) -> Json:
@@ -13,6 +11,7 @@ def usage(counts: Usage) -> Json:
         "prompt_tokens": counts.prompt_tokens,
         "completion_tokens": counts.completion_tokens,
         "total_tokens": counts.prompt_tokens + counts.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": counts.reasoning_tokens},
     }
 

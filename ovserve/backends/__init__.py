@@ -1,0 +1,1 @@
+"""What runs the models that have no graph of ours: other LLMs, encoders and classic tensor models."""

@@ -1,0 +1,64 @@
+"""What a worker needs of any kind of model."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import Struct
+
+from ovserve.converters.manifest import Task
+from ovserve.engine.events import LocalEngine
+from ovserve.engine.status import Status
+from ovserve.placement.gpus import Gpu, find_gpu
+from ovserve.tensors import Signature, Tensor
+
+Tensors = dict[str, Tensor]
+
+
+class Needs(Struct, frozen=True):
+    """Bytes of memory."""
+
+    ram: int  # for the weights and one client
+    most_ram: int  # with the caches full
+    gpu: str | None = None  # one that has memory of its own
+    on_gpu: int = 0
+    gpu_size: int = 0
+
+    @classmethod
+    def of_weights(cls, size: int, gpu: Gpu | None, caches: int = 0) -> "Needs":
+        """An estimate for a model that OpenVINO runs whole: it holds the file and its own copy."""
+        runtime = 300 << 20
+        if gpu and not gpu.shares_ram:
+            return cls(runtime + size, runtime + size, gpu.device, size + caches, gpu.memory)
+        return cls(runtime + 2 * size + caches, runtime + 2 * size + caches)
+
+
+class TensorEngine(Protocol):
+    signature: Signature
+
+    def call(self, inputs: Mapping[str, Tensor]) -> Future[Tensors]:
+        """The inputs must fit the signature. Cancelling the future drops what has not begun."""
+
+    def status(self) -> Status: ...
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    """A model that is ready to load."""
+
+    task: Task
+    text_folder: Path | None  # what the chat layer reads
+
+    def needs(self, ram: int) -> Needs: ...
+
+    def start(self, ram: int) -> LocalEngine | TensorEngine: ...
+
+
+def choose_device(setting: str) -> tuple[str, Gpu | None]:
+    """OpenVINO's name for it. A name such as NPU or HETERO:GPU,CPU is OpenVINO's to judge."""
+    if setting not in ("AUTO", "CPU") and not setting.startswith("GPU"):
+        return setting, None
+    gpu = find_gpu(setting)
+    return gpu.device if gpu else "CPU", gpu

@@ -1,0 +1,65 @@
+"""A model that has a graph of ours, from its folder to a running engine."""
+
+import logging
+from collections import Counter
+from pathlib import Path
+
+from ovserve.backends.backend import Needs
+from ovserve.converters.manifest import Task
+from ovserve.converters.source import FolderSource
+from ovserve.engine.engine import Engine
+from ovserve.engine.events import warm_up
+from ovserve.engine.stored_model import StoredModel
+from ovserve.placement.gpus import find_gpu
+from ovserve.placement.loader import Loader
+from ovserve.placement.planner import Planner
+from ovserve.placement.sizes import measure_stored
+from ovserve.repository.derived import derived
+from ovserve.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class NativeBackend:
+    task: Task = "generation"
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self.text_folder: Path | None = folder
+        self.stored, self._settings = StoredModel(folder), settings
+        self._size, self._gpu = measure_stored(self.stored), find_gpu(settings.device)
+
+    def loader(self, ram: int) -> Loader:
+        return Loader(self.stored, Planner(self._size, self._settings, ram, self._gpu))
+
+    def needs(self, ram: int) -> Needs:
+        host, *devices = self.loader(ram).planner.plan().memories
+        least = max(host.total, host.peak)
+        most = max(least, host.loaded + host.mapped + host.caches)
+        if self._gpu and devices:
+            return Needs(least, most, self._gpu.device, devices[0].total, devices[0].available)
+        return Needs(least, most)
+
+    def start(self, ram: int) -> Engine:
+        if ignored := self._settings.plugin_config:
+            logger.warning("plugin_config (%s) has no effect on ovserve's own engine.", ", ".join(ignored))
+        runner, plan = self.loader(ram).load()
+        engine = Engine(self.stored, runner, plan.capacity, plan.context_length)
+        warm_up(engine, self.stored.folder)
+        devices = Counter(plan.gpu if stage.device == "GPU" else "the CPU" for stage in plan.stages)
+        logger.info(
+            "%s has %s: a context of %d tokens, %d clients at once",
+            *(self.stored.folder, " and ".join(f"{count} stages on {name}" for name, count in devices.items())),
+            *(plan.context_length, plan.clients),
+        )
+        return engine
+
+
+def adopted(export: FolderSource) -> Path:
+    """An export's weights in our stages, which load one at a time."""
+
+    def adopt(folder: Path) -> None:
+        from ovserve.converters.convert import convert  # only the first load needs it
+
+        convert(export, None, folder)
+
+    return derived(export, "adopted", adopt)

@@ -1,0 +1,47 @@
+"""Chooses what runs a model. Each backend is imported only if it is the one."""
+
+from ovserve.backends.backend import Backend
+from ovserve.converters.manifest import CONFIG, Task
+from ovserve.converters.source import FolderSource
+from ovserve.converters.tasks import read_task
+from ovserve.errors import ModelError
+from ovserve.graphs.families import has_graph
+from ovserve.repository.layouts import Version, check_complete
+from ovserve.settings import Settings
+
+
+def open_backend(version: Version, settings: Settings) -> Backend:
+    """This may take long: an export is prepared the first time that it is opened."""
+    files, kind = version.files, version.kind
+    check_complete(files)
+    task: Task
+    if kind == "classic":
+        task = "tensors"
+    else:
+        source = FolderSource(files)
+        task = (
+            settings.task
+            or version.settings.get("task")
+            or ("generation" if kind == "converted" else read_task(source))
+        )
+    if kind != "export" and settings.task not in (None, "tensors" if kind == "classic" else "generation"):
+        remedy = "it lacks config.json" if kind == "classic" else f"pull it again with --task {settings.task}"
+        raise ModelError(f"{files} can't be served for {settings.task}: {remedy}.")
+
+    if task == "tensors":
+        from ovserve.backends.classic import ClassicBackend
+
+        return ClassicBackend(files, settings)
+    if task in ("embeddings", "rerank"):
+        from ovserve.backends.encoder import EncoderBackend
+
+        return EncoderBackend(files, task, settings)
+    if settings.engine == "auto" and (kind == "converted" or has_graph(source.read_json(CONFIG))):
+        from ovserve.backends.native import NativeBackend, adopted
+
+        return NativeBackend(files if kind == "converted" else adopted(source), settings)
+    if kind == "converted":
+        raise ModelError(f"{version} is stored for ovserve's own engine; pull it again with --engine genai.")
+    from ovserve.backends.genai import GenaiBackend
+
+    return GenaiBackend(files, settings)

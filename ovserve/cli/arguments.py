@@ -1,0 +1,106 @@
+"""The options that several commands share, and the types of their values."""
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import get_args
+
+from ovserve.converters.manifest import Task
+from ovserve.converters.recipe import DEFAULT_PRECISION, precisions
+from ovserve.settings import EngineName, Pooling, parse_size
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
+
+
+def add_precision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--precision", type=str.lower, choices=precisions(), help=f"(default: {DEFAULT_PRECISION})")
+
+
+def add_engine(parser: argparse.ArgumentParser) -> None:
+    help = "genai runs any LLM on openvino-genai (default: only those that ovserve has no graph for)"
+    parser.add_argument("--engine", type=str.lower, choices=get_args(EngineName), help=help)
+
+
+def add_task(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--task", type=str.lower, choices=get_args(Task), help="(default: what the model's files say)")
+
+
+def add_pooling(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--pooling", type=str.lower, choices=get_args(Pooling), help="(default: the model's own)")
+
+
+def add_load_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", help="AUTO (the default), CPU, GPU, GPU.1 and so on")
+    add("--cache-limit", type=size, metavar="SIZE", help="for each model's caches (default: what memory allows)")
+    add("--max-sequences", type=within(1), metavar="N", help="at once (default: 64)")
+    add_memory_options(parser)
+
+
+def add_memory_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--context-length", type=within(1), metavar="N", help="(default: the model's, or what memory allows)")
+    add("--memory-limit", type=size, metavar="SIZE", help="RAM for all models, as 12GiB (default: what is available)")
+    add("--threads", type=within(1), metavar="N", help="(default: one for each physical core)")
+
+
+def add_server_options(parser: argparse.ArgumentParser) -> None:
+    """Those that OVMS has too are also known by its spelling."""
+    add = parser.add_argument_group("access").add_argument
+    add("--api-key-file", "--api_key_file", metavar="FILE", help="(default: $OVSERVE_API_KEY, or no key)")
+    add("--tls-cert", type=Path, metavar="FILE", help="a certificate chain in PEM, for REST and gRPC")
+    add("--tls-key", type=Path, metavar="FILE", help="its private key")
+    add("--allowed-hosts", type=listed, default=(), metavar="NAME,...", help="public DNS names that clients use")
+    add("--allowed-origins", "--allowed_origins", type=listed, default=(), metavar="URL,...", help="turns CORS on")
+
+    add = parser.add_argument_group("limits", "A TIME is in seconds, or is written like 15m or 2h.").add_argument
+    add("--max-queue", type=within(0), metavar="N", help="requests that may wait for a model (default: 512)")
+    for flags, field, help in (
+        (["--idle-timeout", "--idle_unload_timeout_seconds"], "idle", "0 is never (default: 15m, if loaded on demand)"),
+        (["--poll-interval", "--file_system_poll_wait_seconds"], "poll", "for new versions; 0 is never (default: 1)"),
+        (["--drain-timeout"], "drain", "for requests to finish after SIGTERM (default: 30)"),
+    ):
+        add(*flags, dest=f"{field}_seconds", type=duration, metavar="TIME", help=help)
+    add("--hang-timeout", dest="hang_seconds", type=_long_duration, metavar="TIME", help="for one step (default: 120)")
+
+
+def within(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not lowest <= int(text) <= highest:
+            raise argparse.ArgumentTypeError(f"{text} is not from {lowest} to {highest}")
+        return int(text)
+
+    return integer
+
+
+def size(text: str) -> int:
+    try:
+        if (count := parse_size(text)) < 1:
+            raise ValueError(f"{text} is too small.")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return count
+
+
+def duration(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smh]?)", text.strip().lower())):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a time; write it like 30, 15m or 2h")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def listed(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.split(","))))
+
+
+def version_policy(text: str) -> tuple[int | None, tuple[int, ...]]:
+    """The fields of a `Policy`."""
+    if not (match := re.fullmatch(r"all|(latest)(?::([1-9]\d*))?|specific:([1-9]\d*(?:,[1-9]\d*)*)", text.lower())):
+        raise argparse.ArgumentTypeError(f"'{text}' is not all, latest, latest:2 or specific:1,3")
+    return int(match[2] or 1) if match[1] else None, tuple(map(int, listed(match[3] or "")))
+
+
+def _long_duration(text: str) -> float:
+    if (seconds := duration(text)) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is less than a second")
+    return seconds

@@ -1,0 +1,66 @@
+"""The Python API for embeddings and reranking."""
+
+import weakref
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any, Self, cast
+
+import numpy as np
+
+from ovserve.backends.backend import TensorEngine, Tensors
+from ovserve.backends.encoder_calls import embedding_inputs, rerank_inputs
+from ovserve.backends.opening import open_backend
+from ovserve.converters.manifest import Task
+from ovserve.errors import ModelError, RequestError
+from ovserve.placement.machine import available_memory
+from ovserve.repository.repository import Repository
+from ovserve.request import parse
+from ovserve.settings import Pooling, Settings
+
+
+class Encoder:
+    """A loaded embedding model or reranker. Calls from many threads are batched together."""
+
+    def __init__(
+        self,
+        model: str | PathLike[str],
+        repo: str | PathLike[str] | None = None,
+        device: str = "AUTO",
+        *,
+        task: Task | None = None,
+        pooling: Pooling | None = None,
+        threads: int | None = None,
+    ) -> None:
+        version = Repository(repo).resolve(str(model), task=task)
+        given: dict[str, Any] = {"device": device, "task": task, "pooling": pooling, "threads": threads}
+        backend = open_backend(version, Settings(**version.settings | {k: v for k, v in given.items() if v}))
+        if backend.task not in ("embeddings", "rerank"):
+            raise ModelError(f"{model} is a model for {backend.task}, not for embeddings or reranking.")
+        self.task, self._engine = backend.task, cast(TensorEngine, backend.start(available_memory()))
+        self.close = weakref.finalize(self, self._engine.close)
+
+    def embed(self, texts: Sequence[str], *, truncate: bool | None = None, dimensions: int | None = None) -> np.ndarray:
+        """A row for each text."""
+        inputs = embedding_inputs(parse(texts, list[str]), truncate, dimensions)
+        return self._call("embeddings", inputs)["embedding"].array().copy()
+
+    def rerank(self, query: str, documents: Sequence[str]) -> np.ndarray:
+        """A score from 0 to 1 for each document, in their own order."""
+        return (
+            self._call("rerank", rerank_inputs(parse(query, str), parse(documents, list[str])))["scores"].array().copy()
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, task: Task, inputs: Tensors) -> Tensors:
+        if task != self.task:
+            raise RequestError(f"This is a model for {self.task}, not for {task}.")
+        future = self._engine.call(inputs)
+        try:
+            return future.result()
+        finally:
+            future.cancel()

@@ -1,0 +1,1 @@
+"""Keeps a server's models loaded: versions, swaps, memory, queues and restarts."""

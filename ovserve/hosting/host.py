@@ -1,0 +1,148 @@
+"""All the models of a server. Every protocol reaches them through this."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from ovserve.converters.manifest import Task
+from ovserve.errors import ModelError, RequestError, UnavailableError, UnknownModelError
+from ovserve.hosting.lease import Lease, Prepare, Run
+from ovserve.hosting.ledger import Ledger
+from ovserve.hosting.limits import Limits
+from ovserve.hosting.metrics import Metrics
+from ovserve.hosting.model import Model
+from ovserve.hosting.offers import Catalogue, Survey, survey
+from ovserve.repository.names import is_version
+
+logger = logging.getLogger(__name__)
+_TEND_SECONDS = 0.1
+
+
+class ModelHost:
+    def __init__(self, catalogue: Catalogue, limits: Limits) -> None:
+        self.models: dict[str, Model] = {}
+        self.draining = False
+        self.metrics = Metrics(self.models)
+        self._catalogue, self._limits, self._ledger = catalogue, limits, Ledger(limits)
+        self._leaving: dict[Model, asyncio.Task[None]] = {}
+        self._reported: set[str] = set()
+        self._scanning, self._scanned_at = asyncio.Lock(), 0.0
+        self._chores: list[asyncio.Task[None]] = []
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._chores) and not self.draining and all(model.healthy for model in self.models.values())
+
+    async def start(self) -> None:
+        await self.scan()
+        self._chores = [asyncio.create_task(self._tend()), asyncio.create_task(self._poll())]
+
+    async def settled(self) -> None:
+        for model in list(self.models.values()):
+            await model.settled()
+
+    async def scan(self) -> bool:
+        """Look at the disk. True if anything has changed; a catalogue that can't be read changes nothing."""
+        asked_at = time.monotonic()
+        async with self._scanning:
+            if self._scanned_at > asked_at:  # one that began after the asking has just finished
+                return False
+            self._scanned_at = time.monotonic()
+            surveys = await asyncio.to_thread(lambda: [survey(offer) for offer in self._catalogue()])
+            self._report({problem for found in surveys for problem in found.problems})
+            return self._update({s.offer.name: s for s in surveys if s.present or s.offer.preload})
+
+    async def offered(self) -> list[Model]:
+        await self._refresh()
+        return [model for _, model in sorted(self.models.items()) if model.default]
+
+    async def find(self, reference: str | None) -> tuple[Model, int | None]:
+        """`name` or `name@2`. A name is only ever a key, never a path."""
+        with suppress(UnknownModelError, RequestError):
+            return self._find(reference)
+        await self._refresh()  # it may have been pulled a moment ago
+        return self._find(reference)
+
+    @asynccontextmanager
+    async def use(self, reference: str | None, task: Task | None = None) -> AsyncIterator[Lease]:
+        """One request's hold on a loaded version."""
+        arrived, (model, number) = time.monotonic(), await self.find(reference)
+        with self.metrics.request(model.name):
+            if self.draining:
+                raise UnavailableError("The server is shutting down.")
+            with model.admitted(1):
+                async with model.use(number) as instance:
+                    if task not in (None, instance.task):
+                        raise RequestError(f"'{model.name}' is a model for {instance.task}, not for {task}.", "model")
+                    yield Lease(model, instance, self.metrics, arrived, self._limits.reader_seconds)
+
+    @asynccontextmanager
+    async def generate(self, reference: str | None, prepare: Prepare) -> AsyncIterator[Run]:
+        async with self.use(reference, "generation") as lease, lease.generate(prepare) as run:
+            yield run
+
+    async def drain(self) -> None:
+        """Refuse new requests, and give the others time to finish."""
+        self.draining, deadline = True, time.monotonic() + self._limits.drain_seconds
+        while time.monotonic() < deadline and any(model.sequences for model in (*self.models.values(), *self._leaving)):
+            await asyncio.sleep(_TEND_SECONDS / 10)
+
+    async def close(self) -> None:
+        self.draining = True
+        for chore in self._chores:
+            chore.cancel()
+        models = [*self.models.values(), *self._leaving]
+        unloading = asyncio.gather(*(model.unload() for model in models))
+        await asyncio.sleep(0)  # so that no end is taken for a crash
+        for instance in self._ledger.tenants:
+            instance.worker.close()
+        await unloading
+
+    def _find(self, reference: str | None) -> tuple[Model, int | None]:
+        if not reference and len(self.models) != 1:
+            raise RequestError("`model` is required.", "model")
+        name, at, version = (reference or next(iter(self.models))).partition("@")
+        if name not in self.models or (at and not is_version(version)):
+            names = ", ".join(sorted(self.models)) or "none"
+            raise UnknownModelError(f"'{(reference or name)[:200]}' is not served here; the models are {names}.")
+        self.models[name].find(number := int(version) if at else None)
+        return self.models[name], number
+
+    def _update(self, surveys: dict[str, Survey]) -> bool:
+        changed = surveys != {name: model.survey for name, model in self.models.items()}
+        for name in self.models.keys() - surveys.keys():
+            logger.info("'%s' is no longer on offer.", name)
+            model = self.models.pop(name)
+            self._leaving[model] = asyncio.create_task(model.unload())
+        self._leaving = {model: task for model, task in self._leaving.items() if not task.done()}
+        self._ledger.shared = len(surveys) > 1 or any(s.offer.policy and len(s.present) > 1 for s in surveys.values())
+        for name, found in surveys.items():
+            if name not in self.models:
+                self.models[name] = Model(found, self._ledger, self._limits)
+            self.models[name].survey = found
+        return changed
+
+    def _report(self, problems: set[str]) -> None:
+        for problem in sorted(problems - self._reported):
+            logger.warning("%s", problem)
+        self._reported = problems
+
+    async def _refresh(self) -> None:
+        try:
+            if self._limits.poll_seconds:
+                await self.scan()
+        except (ModelError, OSError) as error:
+            self._report(self._reported | {f"{error} The models stay as they were."})
+
+    async def _poll(self) -> None:
+        while self._limits.poll_seconds:
+            await asyncio.sleep(self._limits.poll_seconds)
+            await self._refresh()
+
+    async def _tend(self) -> None:
+        while not self.draining:
+            for model in self.models.values():
+                model.tend()
+            await asyncio.sleep(_TEND_SECONDS)

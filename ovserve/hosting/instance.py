@@ -1,0 +1,65 @@
+"""One version of a model in one worker, from its loading to its end."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from ovserve.backends.backend import Needs
+from ovserve.chat.model import LoadedModel
+from ovserve.converters.manifest import Task
+from ovserve.hosting.offers import Candidate
+from ovserve.worker.client import Worker
+from ovserve.worker.watchdog import held_memory
+
+
+class Instance:
+    worker: Worker
+    task: Task
+    text: LoadedModel  # if the task is generation
+    loading: asyncio.Task[None]
+
+    def __init__(self, candidate: Candidate) -> None:
+        self.candidate, self.version = candidate, candidate.version
+        self.needs = Needs(0, 0)
+        self.abilities: set[str] = set()
+        self.loaded_at: float | None = None
+        self.retired = False
+        self.made_way = False  # it was retired before its successor had loaded
+        self.users, self.last_used = 0, time.monotonic()
+        self.ended = asyncio.Event()
+
+    @property
+    def ready(self) -> bool:
+        return self.loaded_at is not None and not self.retired and not self.worker.ended.done()
+
+    @property
+    def idle(self) -> bool:
+        return self.ready and not self.users
+
+    @property
+    def held(self) -> int:
+        """Bytes of RAM that its end would free."""
+        with suppress(OSError, psutil.Error):
+            return held_memory(self.worker.process.pid)
+        return 0
+
+    @contextmanager
+    def used(self) -> Iterator[None]:
+        self.users += 1
+        try:
+            yield
+        finally:
+            self.users, self.last_used = self.users - 1, time.monotonic()
+            self._end_if_drained()
+
+    def retire(self) -> None:
+        """It takes no more requests, and ends when those that it has are finished."""
+        self.retired = True
+        self._end_if_drained()
+
+    def _end_if_drained(self) -> None:
+        if self.retired and not self.users and self.loaded_at is not None:
+            self.worker.close()

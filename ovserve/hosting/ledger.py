@@ -1,0 +1,79 @@
+"""Shares memory among the loaded models. Each is granted its caches in full, so together they can't run out."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable
+
+from ovserve.backends.backend import Needs
+from ovserve.errors import UnavailableError, format_size
+from ovserve.hosting.instance import Instance
+from ovserve.hosting.limits import Limits
+from ovserve.placement.machine import available_memory
+
+logger = logging.getLogger(__name__)
+_RECHECK_SECONDS = 0.05
+
+
+class Ledger:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self.tenants: set[Instance] = set()
+        self.shared = False  # more than one model is on offer
+
+    @property
+    def total(self) -> int:
+        present = available_memory() + sum(tenant.held for tenant in self.tenants)
+        return min(self._limits.memory_limit or present, present)
+
+    async def admit(self, instance: Instance, needs: Needs, replaced: list[Instance]) -> tuple[int, int]:
+        """Makes room. Gives the RAM to plan for, and the most that the load may take."""
+        deadline = time.monotonic() + self._limits.room_seconds
+        while True:
+            total = self.total
+            leaving = [tenant for tenant in self.tenants if tenant.retired or tenant in replaced]
+            staying = self.tenants - set(leaving)
+            # Mapped weights may be larger than RAM; such a model gets all of it.
+            least, room = min(needs.ram, total), total - sum(tenant.needs.most_ram for tenant in staying)
+            if least > room or not _fits_gpu(needs, staying):
+                self._evict([t for t in staying if least > room or t.needs.gpu == needs.gpu], instance)
+                if time.monotonic() > deadline:
+                    size = format_size(max(least, needs.on_gpu))
+                    raise UnavailableError(f"{instance.version} needs {size} of memory, which busy models are using.")
+            elif least + _occupied(leaving) <= room and _fits_gpu(needs, self.tenants):
+                break
+            elif (old := [t for t in replaced if t.ready]) and (
+                least + _occupied(old) > room or not _fits_gpu(needs, [*staying, *old])
+            ):
+                for tenant in old:
+                    logger.info("Two copies don't fit, so requests wait while %s drains.", tenant.version)
+                    tenant.made_way = True
+                    tenant.retire()
+            await asyncio.sleep(_RECHECK_SECONDS)
+        granted = least + (room - least) // 2 if self.shared else room
+        instance.needs = Needs(least, granted, needs.gpu, needs.on_gpu, needs.gpu_size)
+        self.tenants.add(instance)
+        return granted, room
+
+    @staticmethod
+    def settle(instance: Instance, needs: Needs) -> None:
+        """Gives back what the loaded model can never use."""
+        granted = instance.needs.most_ram
+        instance.needs = Needs(min(needs.ram, granted), min(needs.most_ram, granted), needs.gpu, needs.on_gpu)
+
+    @staticmethod
+    def _evict(tenants: Iterable[Instance], newcomer: Instance) -> None:
+        if idle := [tenant for tenant in tenants if tenant.idle]:
+            oldest = min(idle, key=lambda tenant: tenant.last_used)
+            logger.info("Unloading %s to make room for %s.", oldest.version, newcomer.version)
+            oldest.retire()
+
+
+def _occupied(leaving: Iterable[Instance]) -> int:
+    """What is on its way out won't fill its caches, so only what it holds now stands in the way."""
+    return sum(max(tenant.needs.ram, tenant.held) for tenant in leaving)
+
+
+def _fits_gpu(needs: Needs, tenants: Iterable[Instance]) -> bool:
+    taken = sum(tenant.needs.on_gpu for tenant in tenants if needs.gpu and tenant.needs.gpu == needs.gpu)
+    return not taken or taken + needs.on_gpu <= needs.gpu_size

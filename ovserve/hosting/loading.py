@@ -1,0 +1,48 @@
+"""Brings an instance from its folder to its first request."""
+
+import asyncio
+import logging
+import time
+
+from ovserve.chat.model import LoadedModel
+from ovserve.converters.manifest import TEMPLATE
+from ovserve.errors import ModelError
+from ovserve.graphs.errors import reason_for
+from ovserve.hosting.instance import Instance
+from ovserve.hosting.ledger import Ledger
+from ovserve.hosting.limits import Limits
+from ovserve.worker.client import Worker
+
+logger = logging.getLogger(__name__)
+
+
+async def load(instance: Instance, replaced: list[Instance], ledger: Ledger, limits: Limits, *, verify: bool) -> None:
+    started, version, settings = time.monotonic(), instance.version, instance.candidate.settings
+    try:
+        instance.worker = worker = await Worker.start(limits.hang_seconds)
+    except OSError as error:
+        raise ModelError(f"No worker can be started for {version}: {error.strerror}.") from error
+    worker.ended.add_done_callback(lambda _: ledger.tenants.discard(instance))
+    try:
+        opened = await worker.open(version, settings, ledger.total, verify=verify)
+        instance.task, instance.abilities = opened.task, {opened.task}
+        if opened.text_folder and (opened.text_folder / TEMPLATE).is_file():
+            instance.abilities.add("chat")
+        for old in replaced:
+            if old.version.folder.exists() and (lost := old.abilities - instance.abilities):
+                raise ModelError(
+                    f"{version.folder} can't do {min(lost)} as {old.version} does, so it may be half copied; "
+                    "finish copying it, or unload and load the model."
+                )
+        if opened.text_folder:
+            instance.text = await asyncio.to_thread(LoadedModel, opened.text_folder, worker, settings.max_tokens)
+        ledger.settle(instance, (await worker.load(*await ledger.admit(instance, opened.needs, replaced))).needs)
+    except BaseException as error:
+        worker.close()
+        await asyncio.wait([worker.ended])
+        ledger.tenants.discard(instance)
+        if isinstance(error, Exception) and not isinstance(error, ModelError):  # the tokenizer or the template
+            raise ModelError(f"{version.folder} is corrupt ({reason_for(error)}); copy or pull it again.") from error
+        raise
+    instance.loaded_at = instance.last_used = time.monotonic()
+    logger.info("Loaded %s in %.1f s", version, instance.loaded_at - started)

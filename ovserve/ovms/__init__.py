@@ -1,0 +1,1 @@
+"""Reads OVMS's command lines and files. None of them is ever rewritten."""

@@ -1,0 +1,108 @@
+"""config.json: the models that a server offers."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ovserve.converters.manifest import read_record
+from ovserve.errors import ModelError
+from ovserve.hosting.offers import Offer, Policy
+from ovserve.ovms.options import translate
+from ovserve.repository import names
+
+_Seconds = Annotated[float, Meta(ge=0)]
+
+
+class _Latest(Struct, forbid_unknown_fields=True):
+    num_versions: Annotated[int, Meta(ge=1)] = 1
+
+
+class _Specific(Struct, forbid_unknown_fields=True):
+    versions: Annotated[list[Annotated[int, Meta(ge=1)]], Meta(min_length=1)]
+
+
+class _Policy(Struct, forbid_unknown_fields=True):
+    latest: _Latest | None = None
+    specific: _Specific | None = None
+    all: dict[str, Any] | None = None
+
+
+class _Wrapped(Struct, forbid_unknown_fields=True):
+    config: dict[str, Any]
+
+
+class _Metrics(Struct, forbid_unknown_fields=True):
+    enable: bool = True
+
+
+class _Monitoring(Struct, forbid_unknown_fields=True):
+    metrics: _Metrics | None = None
+
+
+class _Config(Struct, forbid_unknown_fields=True):
+    model_config_list: list[_Wrapped] = msgspec.field(default_factory=list)
+    mediapipe_config_list: list[dict[str, Any]] = msgspec.field(default_factory=list)
+    monitoring: _Monitoring | None = None
+    idle_unload_timeout_seconds: _Seconds | None = None
+    pipeline_config_list: list[Any] | None = None
+    custom_loader_config_list: list[Any] | None = None
+    custom_node_library_config_list: list[Any] | None = None
+
+
+class _Entry(Struct):
+    name: str
+    base_path: str | None = None
+    graph_path: str | None = None
+    model_version_policy: Any = None
+    idle_unload_timeout_seconds: _Seconds | None = None
+
+
+def read_config(path: Path) -> list[Offer]:
+    config = read_record(path, _Config)
+    for name in ("pipeline_config_list", "custom_loader_config_list", "custom_node_library_config_list"):
+        if getattr(config, name):
+            raise ModelError(f"ovserve doesn't support `{name}`; remove it from {path}.")
+    shared = {"idle_unload_timeout_seconds": config.idle_unload_timeout_seconds}
+    entries = [wrapped.config for wrapped in config.model_config_list] + config.mediapipe_config_list
+    offers = [read_entry(shared | entry, path.parent, str(path)) for entry in entries]
+    listed = [offer.name for offer in offers]
+    if twice := next((name for name in listed if listed.count(name) > 1), None):
+        raise ModelError(f"{path} names '{twice}' twice.")
+    return offers
+
+
+def read_entry(fields: dict[str, Any], folder: Path, where: str) -> Offer:
+    """One model, with paths relative to `folder`."""
+    try:
+        entry = msgspec.convert(fields, _Entry, strict=False)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"A model in {where} is not valid: {error}.") from error
+    if not entry.name or "@" in entry.name:
+        raise ModelError(f"A model in {where} is named '{entry.name}', but a name can't be empty or hold '@'.")
+    if "://" in (entry.base_path or ""):
+        raise ModelError(f"ovserve doesn't support cloud storage; copy {entry.base_path} to a folder.")
+    path = folder / Path(entry.base_path or names.check_name(entry.name)).expanduser()
+    options = {name: value for name, value in fields.items() if name not in _Entry.__struct_fields__}
+    return Offer(
+        entry.name,
+        path,
+        translate(options, where),
+        read_policy(entry.model_version_policy or {"latest": {}}),
+        preload=True,
+        idle_seconds=entry.idle_unload_timeout_seconds,
+        graph=path / entry.graph_path if entry.graph_path else None,
+    )
+
+
+def read_policy(value: Any) -> Policy:
+    try:
+        read = msgspec.json.decode if isinstance(value, str) else msgspec.convert
+        policy = read(value, type=_Policy)
+    except msgspec.DecodeError as error:
+        raise ModelError(f"model_version_policy is not valid: {error}.") from error
+    if [policy.latest, policy.specific, policy.all].count(None) != 2:
+        raise ModelError("model_version_policy needs exactly one of `latest`, `specific` and `all`.")
+    latest = policy.latest.num_versions if policy.latest else None
+    return Policy(latest, tuple(policy.specific.versions) if policy.specific else ())

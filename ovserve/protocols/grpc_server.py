@@ -1,0 +1,89 @@
+"""The gRPC server: KServe, standard health and reflection, behind the API key."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+# Workers are started with exec, so gRPC need not stop its threads for each; and its own log repeats our errors.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from ovserve.errors import ModelError
+from ovserve.hosting.host import ModelHost
+from ovserve.protocols.access import Access, UnauthenticatedError
+from ovserve.protocols.kserve import schema
+from ovserve.protocols.kserve.grpc_calls import KServeGrpc, abort
+from ovserve.protocols.kserve.rest import MAX_TENSOR_BYTES
+
+_HEALTH = "grpc.health.v1.Health"
+_PROBES = (f"/{_HEALTH}/", f"/{schema.SERVICE}/ServerLive", f"/{schema.SERVICE}/ServerReady")
+_WATCH_SECONDS = 0.1
+_Health = health_pb2.HealthCheckResponse
+
+
+def build_server(host: ModelHost, access: Access) -> grpc.aio.Server:
+    # With port reuse, a second server would silently take half of the calls.
+    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_TENSOR_BYTES)]
+    guards = [_KeyGuard(access)] if access.key else []
+    server = grpc.aio.server(handlers=[KServeGrpc(host, access).handler()], interceptors=guards, options=options)
+    health_pb2_grpc.add_HealthServicer_to_server(_HealthService(host), server)
+    for module in (health_pb2, reflection_pb2):
+        schema.POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+    reflection.enable_server_reflection([schema.SERVICE, _HEALTH, reflection.SERVICE_NAME], server, schema.POOL)
+    return server
+
+
+def listen(server: grpc.aio.Server, authority: str, access: Access) -> int:
+    try:
+        if not (access.private_key and access.certificate):
+            return server.add_insecure_port(authority)
+        pair = access.private_key.read_bytes(), access.certificate.read_bytes()
+        return server.add_secure_port(authority, grpc.ssl_server_credentials([pair]))
+    except RuntimeError as error:
+        raise ModelError(f"gRPC can't listen on {authority}, which may be in use; choose another port.") from error
+
+
+class _KeyGuard(grpc.aio.ServerInterceptor):
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        try:
+            if not details.method.startswith(_PROBES):
+                self._access.check_key(dict(details.invocation_metadata))
+        except UnauthenticatedError as error:
+            refusal = error
+
+            async def refuse(_requests: Any, context: Any) -> None:
+                await abort(context, refusal)
+
+            # As a stream it suits any call, and no message is read.
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(details)
+
+
+class _HealthService(health_pb2_grpc.HealthServicer):
+    def __init__(self, host: ModelHost) -> None:
+        self._host = host
+
+    async def Check(self, request: Any, context: Any) -> Any:
+        if (status := self._status(request.service)) == _Health.SERVICE_UNKNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "There is no such service.")
+        return _Health(status=status)
+
+    async def Watch(self, request: Any, _context: Any) -> AsyncIterator[Any]:
+        told = None
+        while True:
+            if (status := self._status(request.service)) != told:
+                yield _Health(status=(told := status))
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    def _status(self, service: str) -> int:
+        if service not in ("", schema.SERVICE):
+            return _Health.SERVICE_UNKNOWN
+        return _Health.SERVING if self._host.ready else _Health.NOT_SERVING

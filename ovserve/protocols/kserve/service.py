@@ -1,0 +1,148 @@
+"""KServe's calls, apart from how REST and gRPC carry them."""
+
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Any
+
+from ovserve.backends.backend import Tensors
+from ovserve.errors import RequestError
+from ovserve.hosting.host import ModelHost
+from ovserve.hosting.lease import Lease
+from ovserve.protocols.errors import describe
+from ovserve.protocols.http import Json
+from ovserve.protocols.kserve import text
+from ovserve.repository.layouts import Version
+from ovserve.tensors import Signature
+
+_REASONS = {"sleeping": "loads on demand", "unloaded": "unloaded"}
+
+
+@dataclass(frozen=True)
+class Inference:
+    reference: str
+    inputs: Tensors
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    outputs: tuple[str, ...] = ()  # all, if none is named
+
+
+@dataclass(frozen=True)
+class Answer:
+    version: Version
+    outputs: Tensors
+    final: bool = True
+
+
+def reference(name: str, version: str | None) -> str:
+    if not name:
+        raise RequestError("The model's name is missing.", "model")
+    return f"{name}@{version}" if version else name
+
+
+class KServe:
+    def __init__(self, host: ModelHost) -> None:
+        self.host = host
+
+    def server_metadata(self) -> Json:
+        extensions = ["binary_tensor_data", "generate", "model_configuration", "model_repository"]
+        return {"name": "ovserve", "version": metadata.version("ovserve"), "extensions": extensions}
+
+    async def model_ready(self, reference: str) -> bool:
+        """A model that loads on demand counts as ready, since a request to it would be answered."""
+        model, number = await self.host.find(reference)
+        state = model.state(model.find(number))[0]
+        return not self.host.draining and (state == "ready" or (state == "sleeping" and model.healthy))
+
+    async def model_metadata(self, reference: str) -> Json:
+        async with self.host.use(reference) as lease:
+            signature, name = _signature(lease), lease.version.name
+            numbers = {candidate.number for candidate in lease.model.selected} | {lease.version.number}
+        inputs, outputs = (
+            [{"name": port.name, "datatype": port.datatype, "shape": port.shape} for port in ports]
+            for ports in (signature.inputs, signature.outputs)
+        )
+        versions = [lease.version.number] if "@" in reference else sorted(numbers)
+        return {
+            "name": name,
+            "versions": list(map(str, versions)),
+            "platform": "OpenVINO",
+            "inputs": inputs,
+            "outputs": outputs,
+        }
+
+    async def model_config(self, reference: str) -> Json:
+        """The part of Triton's that its clients and perf_analyzer read."""
+        async with self.host.use(reference) as lease:
+            signature = _signature(lease)
+        inputs, outputs = (
+            [
+                {"name": port.name, "data_type": f"TYPE_{port.datatype.replace('BYTES', 'STRING')}", "dims": port.shape}
+                | ({"optional": True} if port.optional else {})
+                for port in ports
+            ]
+            for ports in (signature.inputs, signature.outputs)
+        )
+        return {
+            "name": lease.version.name,
+            "platform": "OpenVINO",
+            "max_batch_size": 0,
+            "input": inputs,
+            "output": outputs,
+            "model_transaction_policy": {"decoupled": lease.instance.task == "generation"},
+        }
+
+    async def index(self, *, only_ready: bool) -> list[Json]:
+        entries = []
+        for model in await self.host.offered():
+            for candidate in model.listed:
+                state, error = model.state(candidate)
+                entry = {"name": model.name, "version": str(candidate.number)}
+                entry["state"] = state.upper() if state in ("ready", "loading") else "UNAVAILABLE"
+                entry["reason"] = describe(error).message if error else _REASONS.get(state, "")
+                entries += [entry] if state == "ready" or not only_ready else []
+        return entries
+
+    async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
+        if parameters:
+            raise RequestError(f"`{next(iter(parameters))}` is not supported: a model is loaded as it is on disk.")
+        await self.host.scan()
+        await (await self.host.find(reference(name, None)))[0].load()
+
+    async def unload(self, name: str) -> None:
+        if "@" in name:
+            raise RequestError("A model is unloaded with all its versions; leave the version out.", "model")
+        await (await self.host.find(reference(name, None)))[0].unload()
+
+    async def infer(self, inference: Inference) -> Answer:
+        async with aclosing(self.answers(inference, may_stream=False)) as answers:
+            (answer,) = [answer async for answer in answers]
+        return answer
+
+    async def answers(self, inference: Inference, *, may_stream: bool) -> AsyncGenerator[Answer]:
+        """One, unless an LLM is asked to stream."""
+        for name, tensor in inference.inputs.items():
+            tensor.check(name)
+        async with self.host.use(inference.reference) as lease:
+            known = [port.name for port in _signature(lease).outputs]
+            if unknown := [name for name in inference.outputs if name not in known]:
+                raise RequestError(f"The model has no output `{unknown[0]}`; it has {', '.join(known)}.", "outputs")
+
+            def answer(outputs: Tensors, *, final: bool = True) -> Answer:
+                return Answer(lease.version, {name: outputs[name] for name in inference.outputs or outputs}, final)
+
+            if lease.instance.task != "generation":
+                whole = answer(await lease.call(inference.inputs))
+            else:
+                request = text.from_tensors(inference.inputs, inference.parameters)
+                async with lease.generate(request.prepare) as run:
+                    if request.stream and may_stream:
+                        async for part in request.parts(run.deltas):
+                            yield answer(text.to_tensors(part), final="num_output_tokens" in part)
+                        return
+                    whole = answer(text.to_tensors(request.whole(await run.completion())))
+        yield whole
+
+
+def _signature(lease: Lease) -> Signature:
+    return lease.instance.worker.signature or text.SIGNATURE

@@ -1,0 +1,109 @@
+"""OpenAI's routes, under /v1 and under OVMS's /v3."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator
+
+from aiohttp import web
+
+from ovserve.hosting.host import ModelHost
+from ovserve.hosting.lease import Prepare, Run
+from ovserve.hosting.offers import Candidate
+from ovserve.protocols.errors import Failure
+from ovserve.protocols.http import Json, event, json_response, read_json, stream_response
+from ovserve.protocols.openai import encoders, replies, requests
+from ovserve.protocols.openai.replies import ChatChoices, CompletionChoices
+from ovserve.protocols.openai.requests import Envelope
+from ovserve.request import Chat, parse
+
+_DONE = b"data: [DONE]\n\n"
+_Choices = type[ChatChoices | CompletionChoices]
+
+
+class OpenAiAdapter:
+    def __init__(self, host: ModelHost) -> None:
+        self._host = host
+
+    def routes(self) -> list[web.RouteDef]:
+        gets = {"models": self._models, "models/{name:.+}": self._model}
+        posts = {
+            "chat/completions": self._chat,
+            "completions": self._complete,
+            "embeddings": self._embed,
+            "rerank": self._rerank,
+        }
+        return [
+            route(f"{prefix}/{path}", handler)
+            for prefix in ("/v1", "/v3", "/v3/v1")
+            for route, handlers in ((web.get, gets), (web.post, posts))
+            for path, handler in handlers.items()
+        ]
+
+    def error_body(self, failure: Failure) -> Json:
+        kind = "rate_limit_error" if failure.status == 429 else "invalid_request_error"
+        kind = "server_error" if failure.status >= 500 else kind
+        return {"error": {"message": failure.message, "type": kind, "param": failure.field, "code": failure.code}}
+
+    async def _models(self, _request: web.Request) -> web.Response:
+        models = await self._host.offered()
+        return json_response({"object": "list", "data": [_describe(model.name, model.find(None)) for model in models]})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        model, number = await self._host.find(name := request.match_info["name"])
+        return json_response(_describe(name, model.find(number)))
+
+    async def _embed(self, request: web.Request) -> web.Response:
+        return json_response(await encoders.embed(self._host, await read_json(request)))
+
+    async def _rerank(self, request: web.Request) -> web.Response:
+        return json_response(await encoders.rerank(self._host, await read_json(request)))
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        body = requests.supported(await read_json(request))
+        chat, options = parse(body, Chat), requests.chat_options(body)
+        return await self._respond(request, parse(body, Envelope), lambda model: model.chat(chat, options), ChatChoices)
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        body = requests.supported(await read_json(request))
+        prompts, options = requests.completion_prompts(body), requests.completion_options(body)
+        envelope = parse(body, Envelope)
+        return await self._respond(request, envelope, lambda model: model.complete(prompts, options), CompletionChoices)
+
+    async def _respond(
+        self, request: web.Request, envelope: Envelope, prepare: Prepare, kind: _Choices
+    ) -> web.StreamResponse:
+        if envelope.stream:
+            events = self._events(envelope, prepare, kind)
+            return await stream_response(request, events, lambda failure: event(self.error_body(failure)) + _DONE)
+        async with self._host.generate(envelope.model, prepare) as run:
+            completion = await run.completion()
+        choices = kind(logprobs=run.generation.options.logprobs is not None)
+        whole = [choices.whole(index, reply) for index, reply in enumerate(completion.choices)]
+        return json_response(
+            _header(envelope, run, kind) | {"choices": whole, "usage": replies.usage(completion.usage)}
+        )
+
+    async def _events(self, envelope: Envelope, prepare: Prepare, kind: _Choices) -> AsyncGenerator[bytes]:
+        async with self._host.generate(envelope.model, prepare) as run:
+            header, choices = _header(envelope, run, kind), kind(logprobs=run.generation.options.logprobs is not None)
+            yield b""
+            async for delta in run.deltas:
+                if delta.text or delta.reasoning or delta.logprobs or delta.finish_reason:
+                    yield event(header | {"choices": [choices.chunk(delta)]})
+                if delta.usage and envelope.stream_options and envelope.stream_options.include_usage:
+                    yield event(header | {"choices": [], "usage": replies.usage(delta.usage)})
+        yield _DONE
+
+
+def _header(envelope: Envelope, run: Run, kind: _Choices) -> Json:
+    return {
+        "id": f"{kind.id_prefix}-{uuid.uuid4().hex}",
+        "object": kind.chunk_object if envelope.stream else kind.whole_object,
+        "created": int(time.time()),
+        "model": envelope.model or run.version.name,
+        "system_fingerprint": str(run.version),
+    }
+
+
+def _describe(name: str, candidate: Candidate) -> Json:
+    return {"id": name, "object": "model", "created": int(candidate.modified), "owned_by": "ovserve"}

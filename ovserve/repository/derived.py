@@ -1,0 +1,51 @@
+"""What ovserve makes of a folder that it doesn't own. It goes in the cache, so the folder may be read-only."""
+
+import hashlib
+import logging
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from ovserve.converters.manifest import FORMAT
+from ovserve.converters.source import FolderSource
+from ovserve.errors import ModelError
+from ovserve.repository.staging import publish, staging
+
+logger = logging.getLogger(__name__)
+_SOURCE = "source.txt"
+
+
+def derived(source: FolderSource, purpose: str, make: Callable[[Path], object]) -> Path:
+    """A folder that `make` has filled from the source as it is now."""
+    root = user_cache_path("ovserve") / "derived"
+    home = root / hashlib.sha256(source.name.encode()).hexdigest()[:24]
+    target = home / f"{purpose}-{FORMAT}-{source.revision}"
+    if target.is_dir():
+        return target
+    try:
+        with staging(root, target) as folder:
+            try:
+                if not target.is_dir():
+                    _forget_outdated(root, home, source.revision)
+                    logger.info("Preparing %s in %s", source.name, home)
+                    make(folder)
+                    home.mkdir(exist_ok=True)
+                    (home / _SOURCE).write_text(source.name, encoding="utf-8")
+                    publish(folder, target)
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+    except OSError as error:
+        raise ModelError(f"{source.name} can't be prepared in {root}: {error.strerror or error}.") from error
+    return target
+
+
+def _forget_outdated(root: Path, home: Path, revision: str) -> None:
+    outdated = [folder for folder in home.glob("*/") if not folder.name.endswith(revision)]
+    for record in root.glob(f"*/{_SOURCE}"):
+        with suppress(OSError):
+            outdated += [] if Path(record.read_text(encoding="utf-8")).exists() else [record.parent]
+    for folder in outdated:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,105 @@
+"""Loads one model as the server says, and then runs its requests."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import IO, Any
+
+from msgspec import Struct
+
+from ovserve.backends.backend import Tensors
+from ovserve.backends.opening import open_backend
+from ovserve.engine.events import Sampled
+from ovserve.errors import EngineError, ModelError, RequestError
+from ovserve.logs import start_logging
+from ovserve.repository.verification import verify
+from ovserve.worker import messages
+from ovserve.worker.messages import Abort, Call, Failed, Heartbeat, Loaded, Opened, Refused, Result, Submit, Token
+
+HEARTBEAT_SECONDS = 0.25
+
+
+class Service:
+    def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
+        self._incoming, self._outgoing, self._lock = incoming, outgoing, threading.Lock()
+        self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._cancels: dict[int, Callable[[], object]] = {}
+        self._engine: Any = None
+
+    def run(self) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
+        try:
+            self._send(self._load())
+        except (ModelError, OSError) as error:
+            return self._send(Refused(str(error)))
+        while not (status := self._engine.status()).faulted:
+            self._send(Heartbeat(status))
+            with suppress(queue.Empty):
+                self._orders.get(timeout=HEARTBEAT_SECONDS)
+        return None
+
+    def _load(self) -> Loaded:
+        order = self._orders.get()
+        start_logging(order.log_level, order.log_file)
+        if order.verify:
+            verify(order.version)
+        backend = open_backend(order.version, order.settings)
+        self._send(Opened(backend.task, backend.text_folder, backend.needs(order.ram)))
+        ram = self._orders.get().ram
+        needs, self._engine = backend.needs(ram), backend.start(ram)
+        if backend.task == "generation":
+            return Loaded(needs, self._engine.context_length, self._engine.lacks)
+        return Loaded(needs, signature=self._engine.signature)
+
+    def _listen(self) -> None:
+        try:
+            while size := int.from_bytes(self._incoming.read(messages.HEADER_BYTES)):
+                self._obey(messages.decode(self._incoming.read(size)))
+        finally:
+            os._exit(0)
+
+    def _obey(self, message: Any) -> None:
+        match message:
+            case Submit(number, prompt, options, index):
+                self._cancels[number] = self._engine.submit(prompt, options, index, partial(self._deliver, number))
+            case Call(number, inputs):
+                future = self._engine.call(inputs)
+                self._cancels[number] = future.cancel
+                future.add_done_callback(partial(self._answer, number))
+            case Abort(number):
+                if cancel := self._cancels.pop(number, None):
+                    cancel()
+            case _:
+                self._orders.put(message)
+
+    def _deliver(self, number: int, event: Sampled | EngineError) -> None:
+        """The server aborts every sequence in the end, finished or not."""
+        if isinstance(event, Sampled):
+            self._send(Token(number, event))
+        else:
+            self._fail(number, event)
+
+    def _answer(self, number: int, future: Future[Tensors]) -> None:
+        self._cancels.pop(number, None)
+        if future.cancelled():
+            return
+        if error := future.exception():
+            self._fail(number, error)
+        else:
+            self._send(Result(number, future.result()))
+
+    def _fail(self, number: int, error: BaseException) -> None:
+        bad_request = isinstance(error, RequestError)
+        self._send(Failed(number, str(error), bad_request, getattr(error, "field", None)))
+        # Only a new process is sure to clear a fault, so the main thread looks for one now.
+        self._orders.put(None)
+
+    def _send(self, message: Struct) -> None:
+        frame = messages.encode(message)
+        with self._lock, suppress(OSError):  # that the server has gone shows on the incoming side
+            self._outgoing.write(frame)
+            self._outgoing.flush()

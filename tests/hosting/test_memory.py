@@ -1,0 +1,62 @@
+import asyncio
+import time
+
+import pytest
+
+from ovserve.backends.backend import Needs
+from ovserve.errors import UnavailableError
+from ovserve.hosting.ledger import Ledger
+from ovserve.hosting.limits import Limits
+from tests.support.classic import factor, write_scaler
+from tests.support.server import eventually, served
+
+
+def test_idle_models_make_room_and_busy_ones_never_do(tmp_path, toy):
+    (tmp_path / "llm").symlink_to(toy.folder.parent)
+    write_scaler(tmp_path / "a", 2)
+    with served(
+        "--repo", tmp_path, "--memory-limit", "450MiB", "--context-length", 8192, "--idle-timeout", 3
+    ) as server:
+        assert factor(server, "a") == 2
+        stream = server.endless("llm", 1500, stream_options={"include_usage": True})
+        assert server.states() == {"a@1": "UNAVAILABLE", "llm@1": "READY"}
+        assert factor(server, "a") == 2  # it waits for the stream to end
+        assert list(stream)[-1].usage.completion_tokens == 1500
+        assert "Unloading llm@1 to make room for a@1" in server.log
+
+        eventually(lambda: not server.workers())
+        assert "Unloading a@1, which is idle" in server.log
+        assert server.fetch("/v2/models/a/ready")[0] == server.fetch("/health")[0] == 200
+
+
+class Tenant:
+    held, ready, retired, made_way, version = 0, True, False, False, "m@1"
+
+    def __init__(self, ledger, *, idle=False):
+        self.ledger, self.idle, self.last_used = ledger, idle, time.monotonic()
+
+    def retire(self):
+        self.retired = True
+        self.ledger.tenants.remove(self)
+
+
+def admit(ledger, needs, **options):
+    tenant = Tenant(ledger, **options)
+    granted, _ = asyncio.run(ledger.admit(tenant, needs, []))
+    return tenant, granted
+
+
+def test_grants_never_add_up_to_more_than_the_limit():
+    ledger = Ledger(Limits(memory_limit=1000, room_seconds=0))
+    ledger.shared = True
+    assert [admit(ledger, Needs(200, 10**6))[1] for _ in range(2)] == [600, 300]
+    with pytest.raises(UnavailableError, match="busy models"):
+        admit(ledger, Needs(200, 200))
+
+
+def test_a_gpus_own_memory_is_shared_too_and_the_least_recently_used_leaves():
+    ledger = Ledger(Limits(memory_limit=10**6))
+    ledger.shared = True
+    on_cpu, first, second = (admit(ledger, Needs(1, 1, gpu, 4, 10), idle=True)[0] for gpu in (None, "GPU.0", "GPU.0"))
+    admit(ledger, Needs(1, 1, "GPU.0", 4, 10))
+    assert (on_cpu.retired, first.retired, second.retired) == (False, True, False)

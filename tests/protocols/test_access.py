@@ -1,0 +1,110 @@
+import gzip
+import ssl
+import urllib.request
+
+import grpc
+import pytest
+import tritonclient.grpc
+import trustme
+from tritonclient.utils import InferenceServerException
+
+from ovserve.hosting.host import ModelHost
+from ovserve.hosting.limits import Limits
+from ovserve.protocols.access import Access, ForbiddenError
+from ovserve.protocols.kserve import schema
+from ovserve.protocols.operations import PROBES
+from ovserve.protocols.rest import build_application
+from tests.support.classic import write_scaler
+from tests.support.hub import run_cli
+from tests.support.server import served
+
+KEY = {"Authorization": "Bearer s3cret"}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("access")
+    (folder / "key").write_bytes(b"\xef\xbb\xbfs3cret\r\n")
+    write_scaler(folder / "m", 2)
+    allowed = ["--allowed-hosts", "API.example.com", "--allowed-origins", "https://app.example.com/"]
+    with served("--repo", folder, "--api-key-file", folder / "key", *allowed) as server:
+        yield server
+
+
+def test_every_rest_route_but_the_probes_needs_the_key(server):
+    routes = build_application(ModelHost(list, Limits()), Access()).router.routes()
+    calls = {(route.method, route.resource.canonical.format(name="m", version=1)) for route in routes}
+    assert len(calls) > 40
+    for method, path in calls | {("GET", "/absent"), ("GET", "/health/../metrics")}:
+        assert server.fetch(path, method=method)[0] == (200 if path in PROBES else 401), path
+    for headers, status in ((KEY, 200), ({"X-Api-Key": "s3cret"}, 200), ({"Authorization": "Bearer s3crét"}, 401)):
+        assert server.fetch("/v1/models", **headers)[0] == status
+
+
+def test_every_grpc_call_but_the_probes_needs_the_key(server):
+    calls = [
+        f"/{schema.SERVICE}/{call}"
+        for call in (*schema.CALLS, schema.STREAM)
+        if call not in ("ServerLive", "ServerReady")
+    ]
+    with grpc.insecure_channel(server.grpc) as channel:
+        for call in (*calls, "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"):
+            with pytest.raises(grpc.RpcError) as caught:
+                channel.unary_unary(call)(b"", metadata=[("authorization", "Bearer wrong")])
+            assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
+    with tritonclient.grpc.InferenceServerClient(server.grpc) as client:
+        assert client.is_server_live() and client.is_model_ready("m", headers={"authorization": KEY["Authorization"]})
+
+
+def test_hosts(server):
+    for host in ("localhost:8000", "[::1]:80", "10.0.0.2", "ovserve", "a.b.svc.cluster.local", "api.example.com:443"):
+        assert server.fetch("/v1/models", Host=host, **KEY)[0] == 200, host
+    for host in ("rebound.example.com", "localhost.example.com", "127.0.0.1.example.com", "[bad.example.com"):
+        assert server.fetch("/v1/models", Host=host, **KEY)[0] == 403, host
+
+
+def test_only_listed_origins_may_call(server):
+    for origin in ("https://other.example.com", "null"):
+        status, _, headers = server.fetch("/v1/models", Origin=origin, **KEY)
+        assert (status, headers["Access-Control-Allow-Origin"]) == (403, None)
+    origin = "https://app.example.com"
+    for method, extra, expected in (("OPTIONS", {}, 204), ("GET", KEY, 200), ("GET", {}, 401)):
+        status, _, headers = server.fetch("/v1/models", method=method, Origin=origin, **extra)
+        assert (status, headers["Access-Control-Allow-Origin"]) == (expected, origin)
+
+
+def test_by_default_no_page_may_call_and_only_this_machine_may_unload():
+    with pytest.raises(ForbiddenError):
+        Access().check_origin("http://localhost:3000")
+    with pytest.raises(ForbiddenError):
+        Access().check_operator("192.0.2.1")
+    for access, peer in ((Access(), "::ffff:127.0.0.1"), (Access(), "::1"), (Access("key"), "192.0.2.1")):
+        access.check_operator(peer)
+
+
+def test_a_compressed_body_is_refused(server):
+    assert server.fetch("/v1/completions", gzip.compress(b"{}"), Content_Encoding="gzip", **KEY)[0] == 415
+
+
+def test_a_port_in_use_is_an_error(server, tmp_path):
+    done = run_cli("serve", "--repo", tmp_path, "--rest-port", 0, "--grpc-port", server.grpc.rpartition(":")[2])
+    assert (done.returncode, done.stderr.count("\n"), "may be in use" in done.stderr) == (1, 1, True), done.stderr
+
+
+def test_tls_on_both_transports(tmp_path):
+    issued = (authority := trustme.CA()).issue_cert("127.0.0.1")
+    files = {"ca": authority.cert_pem, "cert": issued.cert_chain_pems[0], "key": issued.private_key_pem}
+    for name, blob in files.items():
+        blob.write_to_path(tmp_path / name)
+    with served("--repo", tmp_path, "--tls-cert", tmp_path / "cert", "--tls-key", tmp_path / "key") as server:
+        context = ssl.create_default_context(cafile=tmp_path / "ca")
+        with urllib.request.urlopen(f"https://{server.address}/health", context=context) as response:
+            assert response.status == 200
+        with tritonclient.grpc.InferenceServerClient(
+            server.grpc, ssl=True, root_certificates=tmp_path / "ca"
+        ) as client:
+            assert client.is_server_live()
+        with pytest.raises(OSError):
+            server.fetch("/health")
+        with tritonclient.grpc.InferenceServerClient(server.grpc) as client, pytest.raises(InferenceServerException):
+            client.is_server_live()
