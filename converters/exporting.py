@@ -58,7 +58,7 @@ def _optimum_task(source: Source, task: Task) -> str:
     if task == "embeddings":
         return "feature-extraction"
     raise ModelError(
-        f"{source.name} is not for text generation, embeddings or reranking; "
+        f"{source.name}, of type '{config.get('model_type')}', is not for text generation, embeddings or reranking; "
         "export it with optimum-cli, and serve that folder over KServe."
     )
 

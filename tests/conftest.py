@@ -1,3 +1,4 @@
+import os
 import sys
 
 import huggingface_hub
@@ -7,6 +8,8 @@ import ovserve
 import ovserve.graphs.runtime
 from tests.support.models import SMOL, TOY, TOY_MOE, copy_toy
 
+# Two files are tested at once, and torch's threads would spin while they wait for a core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # optimum-intel installs it, and a build that doesn't match torch's breaks transformers' imports.
 sys.modules["torchvision"] = None
 

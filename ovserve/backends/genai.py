@@ -137,7 +137,8 @@ class GenaiEngine(StepLoop):
             config.rng_seed = secrets.randbits(32) if options.seed is None else hash((options.seed, index)) % 2**32
         for name in ("presence_penalty", "frequency_penalty", "repetition_penalty", "ignore_eos"):
             setattr(config, name, getattr(options, name))
-        config.stop_token_ids = self._end_tokens
+        if self._end_tokens:
+            config.stop_token_ids, config.eos_token_id = self._end_tokens, min(self._end_tokens)
         return config
 
     @property

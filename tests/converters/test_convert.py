@@ -62,7 +62,7 @@ def truncate(path):
 
 
 FAULTS = {
-    "'mamba' is not supported": lambda source: edit_json(source / "config.json", model_type="mamba"),
+    "'mamba', is not for text": lambda source: edit_json(source / "config.json", model_type="mamba"),
     "already quantised": lambda source: edit_json(source / "config.json", quantization_config={"quant_method": "awq"}),
     "missing required field `vocab_size`": lambda source: edit_json(source / "config.json", text_config={}),
     "config.json .* is truncated": lambda source: truncate(source / "config.json"),

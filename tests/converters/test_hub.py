@@ -29,7 +29,12 @@ def test_a_pull_by_id_records_its_source_and_keeps_no_download(hub, tmp_path, to
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("org/gated", "is gated"), ("org/absent", "doesn't offer it"), ("org/cut", "truncated"), ("org/odd", "supported")],
+    [
+        ("org/gated", "is gated"),
+        ("org/absent", "doesn't offer it"),
+        ("org/cut", "truncated"),
+        ("org/odd", "not for text generation"),
+    ],
 )
 def test_a_refused_pull_says_why_and_leaves_nothing(hub, tmp_path, name, message):
     hub.folders["org/odd"] = copy_toy(tmp_path / "odd", model_type="mamba")

@@ -67,8 +67,8 @@ class Server(openai.OpenAI):
         return response.status, json.loads(text) if is_json and text else text, response.headers
 
     def endless(self, model, max_tokens=10**5, **options):
-        """A stream that has begun."""
-        options |= {"max_tokens": max_tokens, "stream": True, "extra_body": {"ignore_eos": True}}
+        """A stream that has begun. With logprobs, even a token that has no text is a chunk."""
+        options |= {"max_tokens": max_tokens, "stream": True, "logprobs": True, "extra_body": {"ignore_eos": True}}
         next(stream := self.chat.completions.create(model=model, messages=user("Hi"), **options))
         return stream
 
