@@ -13,6 +13,7 @@ from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.errors import ModelError
 
 _ROOTS = ("model.language_model.", "model.", "")
+_VISION_ROOTS, _VISION = ("model.visual.", "visual."), "vision."
 
 # A tensor, its shape, and some of its rows.
 _Piece = tuple[str, tuple[int, ...], range]
@@ -23,6 +24,12 @@ class Checkpoint:
         self._model = architecture
         self._shards = Shards(source, _fp8_block(source))
         self._root = next((root for root in _ROOTS if f"{root}embed_tokens.weight" in self._shards), "model.")
+        self._vision_root = next((root for root in _VISION_ROOTS if f"{root}pos_embed.weight" in self._shards), None)
+
+    @property
+    def has_vision(self) -> bool:
+        """A fine-tune may keep the tower's config and drop its weights."""
+        return self._vision_root is not None
 
     def check_matrix(self, name: str, rows: int, columns: int) -> None:
         for key, shape, _ in self._pieces(name, rows, columns):
@@ -36,6 +43,8 @@ class Checkpoint:
 
     def floats(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         block, _, leaf = name.rpartition(".")
+        if name.startswith(_VISION):
+            return self._shards.read(self._key(name), shape)
         attention, _, projection = block.rpartition(".")
         if leaf == "decay_rate":
             return -np.exp(self._shards.read(f"{self._root}{block}.A_log", shape))
@@ -67,6 +76,8 @@ class Checkpoint:
         return [(f"{prefix}.gate_up_proj", (count, 2 * each, columns), range(start, start + each)) for start in starts]
 
     def _key(self, name: str) -> str:
+        if name.startswith(_VISION):
+            return f"{self._vision_root}{name.removeprefix(_VISION)}{'' if name.endswith('.bias') else '.weight'}"
         if name in ("head", "head_rows") and not self._model.tied:
             return "lm_head.weight"
         return f"{self._root}{'embed_tokens' if name in ('embeddings', 'head') else name}.weight"

@@ -5,14 +5,15 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ovserve.converters.adoption.vision import adopt_vision, has_vision
 from ovserve.converters.adoption.weights import AdoptedWeights, is_export
 from ovserve.converters.checkpoint import Checkpoint
 from ovserve.converters.manifest import CONFIG, MANIFEST, Manifest, describe_file
 from ovserve.converters.recipe import DEFAULT_PRECISION, Recipe, load_recipe
 from ovserve.converters.source import Source
 from ovserve.converters.text_files import writing_text_files
-from ovserve.converters.writer import StageFile, StreamedWeights, stage_file, table_file, write_stage
-from ovserve.graphs.architecture import Architecture
+from ovserve.converters.text_settings import read_image_settings
+from ovserve.converters.writer import StageFile, StreamedWeights, stage_file, table_file, vision_file, write_stage
 from ovserve.graphs.errors import ModelError, format_size
 from ovserve.graphs.families import read_architecture
 from ovserve.graphs.stages import split_layers, stages_of
@@ -36,9 +37,15 @@ def convert(source: Source, precision: str | None, folder: Path) -> Manifest:
     with writing_text_files(source, folder) as text:
         if text.vocabulary.size > model.vocabulary:
             raise ModelError(f"The tokenizer has {text.vocabulary.size} tokens, but the model only {model.vocabulary}.")
-        weights = _compressed(source, model, recipe) if recipe else AdoptedWeights(source, model)
+        checkpoint = Checkpoint(source, model) if recipe else None
+        weights = _compressed(checkpoint, recipe) if checkpoint and recipe else AdoptedWeights(source, model)
+        vision = model.vision if (checkpoint.has_vision if checkpoint else has_vision(source)) else None
+        images = read_image_settings(source) if vision else None
         files = [table_file(name, model, weights) for name in dict.fromkeys(["embeddings", rescoring]) if name]
-        _write(files + [stage_file(stage, model, weights) for stage in stages_of(spans)], weights, folder)
+        files += [stage_file(stage, model, weights) for stage in stages_of(spans)]
+        _write(files + ([vision_file(vision, model, weights)] if vision and recipe else []), weights, folder)
+        if vision and adopting:
+            adopt_vision(source, folder)
 
     manifest = Manifest(
         source=source.name,
@@ -49,14 +56,14 @@ def convert(source: Source, precision: str | None, folder: Path) -> Manifest:
         rescoring_stage=rescoring,
         vocabulary=text.vocabulary,
         sampling=text.sampling,
+        images=images,
         files={path.name: describe_file(path) for path in sorted(folder.iterdir()) if path.name != MANIFEST},
     )
     manifest.write(folder)
     return manifest
 
 
-def _compressed(source: Source, model: Architecture, recipe: Recipe) -> StreamedWeights:
-    checkpoint = Checkpoint(source, model)
+def _compressed(checkpoint: Checkpoint, recipe: Recipe) -> StreamedWeights:
     from ovserve.converters.compression import CompressedWeights  # NNCF takes seconds to import
 
     return CompressedWeights(checkpoint, recipe)

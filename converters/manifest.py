@@ -16,6 +16,7 @@ MANIFEST = "manifest.json"
 ORIGIN = "ovserve_origin.json"
 CONFIG = "config.json"
 TEMPLATE = "chat_template.jinja"
+TOKENIZER_JSON = "tokenizer.json"
 TOKENIZER = "openvino_tokenizer.xml"
 DETOKENIZER = "openvino_detokenizer.xml"
 
@@ -43,6 +44,13 @@ class Vocabulary(msgspec.Struct, frozen=True):
     template_variables: dict[str, str]
 
 
+class ImageSettings(msgspec.Struct, frozen=True):
+    min_pixels: int
+    max_pixels: int
+    mean: tuple[float, float, float]
+    deviation: tuple[float, float, float]
+
+
 class Origin(msgspec.Struct, frozen=True):
     """The record of a model that is stored as optimum-intel exports it."""
 
@@ -57,6 +65,7 @@ class TextSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     vocabulary: Vocabulary
     sampling: dict[str, int | float]
+    images: ImageSettings | None = None  # if there is a vision stage
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1))

@@ -3,9 +3,8 @@
 import json
 from typing import Any
 
-from ovserve.converters.manifest import CONFIG, Task
+from ovserve.converters.manifest import CONFIG, TOKENIZER_JSON, Task
 from ovserve.converters.source import Source
-from ovserve.converters.text_settings import TOKENIZER_JSON
 from ovserve.graphs.errors import ModelError
 from ovserve.graphs.families import has_graph
 

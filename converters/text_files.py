@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ovserve.converters import text_settings
-from ovserve.converters.manifest import CONFIG, TEMPLATE, TextSettings
+from ovserve.converters.manifest import CONFIG, TEMPLATE, TOKENIZER_JSON, TextSettings
 from ovserve.converters.source import Source
 from ovserve.converters.tokenizer import converting_tokenizer
 
@@ -17,5 +17,7 @@ def writing_text_files(source: Source, folder: Path) -> Iterator[TextSettings]:
     (folder / CONFIG).write_text(source.read_text(CONFIG), encoding="utf-8")
     if template := text_settings.read_template(source):
         (folder / TEMPLATE).write_text(template, encoding="utf-8")
-    with converting_tokenizer(source.read_text(text_settings.TOKENIZER_JSON), folder):
+    # Grammars are compiled against the definition itself.
+    (folder / TOKENIZER_JSON).write_text(definition := source.read_text(TOKENIZER_JSON), encoding="utf-8")
+    with converting_tokenizer(definition, folder):
         yield text

@@ -17,22 +17,22 @@ def write_text_only(export: Path, folder: Path) -> None:
     except RuntimeError as error:
         raise ModelError(f"{export} can't be read ({reason_for(error)}).") from error
     inputs = {parameter.output(0).any_name: parameter for parameter in decoder.get_parameters()}
-    inputs["input_ids"] = _named(embeddings.get_parameters()[0], "input_ids")
-    _replace(inputs.pop("inputs_embeds"), embeddings.get_results()[0].input_value(0))
+    inputs["input_ids"] = named(embeddings.get_parameters()[0], "input_ids")
+    replace_input(inputs.pop("inputs_embeds"), embeddings.get_results()[0].input_value(0))
     if (axes := inputs.get("position_ids")) and len(axes.partial_shape) == 3:
         # Text has the same position on each of M-RoPE's axes.
-        inputs["position_ids"] = flat = _named(ops.parameter([-1, -1], np.int64), "position_ids")
-        _replace(axes, ops.concat([ops.unsqueeze(flat, 0)] * axes.partial_shape[0].get_length(), 0).output(0))
+        inputs["position_ids"] = flat = named(ops.parameter([-1, -1], np.int64), "position_ids")
+        replace_input(axes, ops.concat([ops.unsqueeze(flat, 0)] * axes.partial_shape[0].get_length(), 0).output(0))
     joined = ov.Model(decoder.get_results(), decoder.get_sinks(), list(inputs.values()))
     ov.save_model(joined, folder / DECODER, compress_to_fp16=False)
 
 
-def _named(parameter: ov.Node, name: str) -> ov.Node:
+def named(parameter: ov.Node, name: str) -> ov.Node:
     parameter.friendly_name = name
     parameter.output(0).set_names({name})
     return parameter
 
 
-def _replace(parameter: ov.Node, source: ov.Output) -> None:
+def replace_input(parameter: ov.Node, source: ov.Output) -> None:
     for target in parameter.output(0).get_target_inputs():
         target.replace_source_output(source)

@@ -1,18 +1,18 @@
-"""What a checkpoint says about its text: special tokens, the chat template and sampling defaults."""
+"""What a checkpoint says about its prompts: special tokens, the chat template, images and sampling defaults."""
 
 from typing import Any
 
 import msgspec
 
-from ovserve.converters.manifest import CONFIG, TEMPLATE, AddedToken, Vocabulary
+from ovserve.converters.manifest import CONFIG, TEMPLATE, TOKENIZER_JSON, AddedToken, ImageSettings, Vocabulary
 from ovserve.converters.sampling import Sampling
 from ovserve.converters.source import Source
 from ovserve.converters.tokenizer import steps
 from ovserve.graphs.errors import ModelError
 
-TOKENIZER_JSON = "tokenizer.json"
 # Configs often name only one of the tokens that end a reply.
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>")
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _TEMPLATE_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
@@ -53,6 +53,28 @@ def read_sampling(source: Source) -> dict[str, int | float]:
     except msgspec.ValidationError as error:
         raise ModelError(f"generation_config.json of {source.name} is not valid: {error}.") from error
     return sampling | {"temperature": 0.0} if generation.get("do_sample") is False else sampling
+
+
+def read_context_length(config: dict[str, Any]) -> int | None:
+    config = config | (config.get("text_config") or {})
+    return next(filter(None, map(config.get, _CONTEXT_KEYS)), None)
+
+
+def read_image_settings(source: Source) -> ImageSettings:
+    """A file that is silent gets Qwen3.5's own. Its sizes are named as edges, but they are areas."""
+    config = source.read_json("processor_config.json", optional=True).get("image_processor") or {}
+    config = source.read_json("preprocessor_config.json", optional=True) | config
+    size = config.get("size") or {}
+    fields = {
+        "min_pixels": config.get("min_pixels") or size.get("shortest_edge", 1 << 16),
+        "max_pixels": config.get("max_pixels") or size.get("longest_edge", 1 << 24),
+        "mean": config.get("image_mean", [0.5] * 3),
+        "deviation": config.get("image_std", [0.5] * 3),
+    }
+    try:
+        return msgspec.convert(fields, ImageSettings)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"preprocessor_config.json of {source.name} is not valid: {error}.") from error
 
 
 def _token_text(token: str | dict[str, Any]) -> str:

@@ -13,10 +13,11 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from ovserve.graphs.architecture import Architecture
+from ovserve.graphs.architecture import Architecture, Vision
 from ovserve.graphs.forms.stored import StoredForm
 from ovserve.graphs.runtime import ov
-from ovserve.graphs.stages import Stage
+from ovserve.graphs.stages import Recorder, Stage
+from ovserve.graphs.vision import STAGE, Tower
 from ovserve.graphs.weights import Matrix, Tensor, Weights
 
 _ALIGNMENT = 64
@@ -55,6 +56,12 @@ def stage_file(stage: Stage, model: Architecture, weights: Weights) -> StageFile
         return form.finish(stage.name, **stage.build(model, weights, form, form.hidden()))
 
     return StageFile(stage.name, graph, stage.inventory(model, weights))
+
+
+def vision_file(shape: Vision, model: Architecture, weights: Weights) -> StageFile:
+    form, recorder = StoredForm(model), Recorder(weights)
+    graph = form.finish(STAGE, features=Tower(shape, recorder, form).build(model.hidden))
+    return StageFile(STAGE, lambda: graph, recorder.asked)
 
 
 def write_stage(stage: StageFile, source: StreamedWeights, folder: Path, advance: Callable[[int], object]) -> None:

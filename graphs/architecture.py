@@ -17,10 +17,13 @@ class Attention(Struct, frozen=True):
     rotary_gain: float = 1.0
     normalised: bool = False  # queries and keys have an RMS norm
     gated: bool = False
+    axes: tuple[int, ...] = ()  # M-RoPE: which of a token's three positions turns each pair
 
     def angles(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Cosines and sines, [tokens, pairs]. A device's float16 can't hold a position above 2,048."""
-        radians = positions.astype(np.float32)[:, None] * np.array(self.frequencies, np.float32)
+        radians = positions[list(self.axes or [0])].T.astype(np.float32, order="C") * np.array(
+            self.frequencies, np.float32
+        )
         return np.cos(radians) * self.rotary_gain, np.sin(radians) * self.rotary_gain
 
 
@@ -53,6 +56,22 @@ class Experts(Struct, frozen=True):
     shared_width: int = 0
 
 
+class Vision(Struct, frozen=True):
+    depth: Size
+    width: Size
+    inner: Size
+    heads: Size
+    patch: Size  # pixels on a side
+    frames: Size  # of video in a patch
+    merge: Size  # patches on a token's side
+    table_side: Size
+    placeholder: int  # the token that an image's features replace
+
+    @property
+    def token_side(self) -> int:
+        return self.patch * self.merge
+
+
 class Architecture(Struct, frozen=True):
     vocabulary: Size
     hidden: Size
@@ -64,6 +83,7 @@ class Architecture(Struct, frozen=True):
     attention: Attention
     delta_net: DeltaNet | None = None
     experts: Experts | None = None
+    vision: Vision | None = None
     biased: tuple[str, ...] = ()  # the projections that have a bias
     zero_centred_norms: bool = False  # the checkpoint's norms scale by 1 + weight
 

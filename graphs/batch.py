@@ -20,7 +20,7 @@ class Batch:
     """
 
     tokens: np.ndarray  # [tokens]
-    positions: np.ndarray  # [tokens]
+    positions: np.ndarray  # [3, tokens]: time, row and column, which differ only in an image
     begins: np.ndarray  # [sequences + 1], into tokens
     past: np.ndarray  # [sequences], tokens already in the caches
     blocks: np.ndarray  # the KV blocks of each sequence, in order
@@ -39,3 +39,7 @@ class Capacity:
     sequences: int
     blocks: int
     rows: int
+    # Blocks and rows in use may take `budget` bytes together, which can be less than all of both.
+    block_bytes: int = 0
+    row_bytes: int = 0  # none if the model has no recurrent state
+    budget: int = 0

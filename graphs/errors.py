@@ -5,7 +5,7 @@ class ModelError(Exception):
     """A model can't be found, converted or loaded. The message is one sentence for the user."""
 
 
-def reason_for(error: Exception) -> str:
+def reason_for(error: BaseException) -> str:
     """OpenVINO's errors begin with a line for each C++ file that they passed through."""
     return str(error).strip().rpartition("\n")[2].strip().rstrip(".")[:200]
 

@@ -33,7 +33,7 @@ class Stage:
         return dict(zip(("final", "scores"), decoder.head(form, hidden), strict=True))
 
     def inventory(self, model: Architecture, weights: Weights) -> list[Matrix | Tensor]:
-        recorder = _Recorder(weights)
+        recorder = Recorder(weights)
         self.build(model, recorder, cast(Form[None], _NoForm()), None)
         return recorder.asked
 
@@ -49,7 +49,9 @@ def stages_of(spans: list[tuple[int, int]]) -> list[Stage]:
     return [*(Stage(range(*span)) for span in spans), Stage()]
 
 
-class _Recorder:
+class Recorder:
+    """Notes the weights that a graph asks for."""
+
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
         self.asked: list[Matrix | Tensor] = []

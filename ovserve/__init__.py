@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ovserve.chat.replies import Completion, Delta
+    from ovserve.chat.replies import Completion, Delta, ToolCall
     from ovserve.encoder import Encoder
     from ovserve.errors import ContextLengthError, EngineError, ModelError, RequestError
     from ovserve.llm import LLM, AsyncLLM
@@ -21,6 +21,7 @@ __all__ = [
     "ModelError",
     "Repository",
     "RequestError",
+    "ToolCall",
 ]
 _MODULES = ("errors", "chat.replies", "repository.repository", "encoder", "llm")
 

@@ -37,15 +37,28 @@ class _Handle:
         exact: bool = False,
         engine: EngineName = "auto",
         cache_limit: int | str | None = None,
+        prefix_cache: bool = True,
+        image_pixels: int = Settings.image_pixels,
     ) -> None:
         """Load `model`: a name in the repository, or a Hugging Face id or a folder, which is pulled if need be."""
         ram, caches = (parse_size(size) if isinstance(size, str) else size for size in (memory_limit, cache_limit))
-        settings = Settings(device, context_length, ram, max_sequences, threads, exact, engine, cache_limit=caches)
+        settings = Settings(
+            device,
+            context_length,
+            ram,
+            max_sequences,
+            threads,
+            exact,
+            engine,
+            cache_limit=caches,
+            prefix_cache=prefix_cache,
+            image_pixels=image_pixels,
+        )
         backend = open_backend(Repository(repo).resolve(str(model), engine), settings)
         if not backend.text_folder:
             raise ModelError(f"{model} is a model for {backend.task}, not for generation.")
         started = cast(TokenEngine, backend.start(usable_memory(ram)))
-        self._loaded: LoadedModel | None = LoadedModel(backend.text_folder, started)
+        self._loaded: LoadedModel | None = LoadedModel(backend.text_folder, started, settings)
         self._stop = weakref.finalize(self, self._loaded.close)
 
     @property
@@ -64,8 +77,8 @@ class _Handle:
 
     def _chat(self, messages: Messages, options: dict[str, Any]) -> Generation:
         listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        variables = options.pop("chat_template_kwargs", None)
-        return self._model.chat(parse({"messages": listed, "chat_template_kwargs": variables}, Chat), options)
+        fields = {name: options.pop(name) for name in Chat.__struct_fields__ if name in options}
+        return self._model.chat(parse({"messages": listed} | fields, Chat), options)
 
     def _complete(self, prompt: Prompt, options: dict[str, Any]) -> Generation:
         return self._model.complete([prompt] if isinstance(prompt, str) else [parse(prompt, list[int])], options)
@@ -74,7 +87,7 @@ class _Handle:
 class LLM(_Handle):
     """A loaded model. Calls from many threads are batched together.
 
-    The options of every call are the fields of `ovserve.request.Options`, and for chats `chat_template_kwargs`.
+    The options of every call are the fields of `ovserve.request.Options`, and for chats those of `Chat`.
     """
 
     def chat(self, messages: Messages, **options: Any) -> Completion:

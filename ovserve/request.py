@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -12,7 +13,7 @@ from ovserve.errors import RequestError
 
 T = TypeVar("T")
 GREEDY_BELOW = 1e-5  # temperature
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 StopString = Annotated[str, Meta(max_length=1024)]
 
 
@@ -26,6 +27,8 @@ class Options(Sampling, frozen=True, forbid_unknown_fields=True):
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None  # how many alternatives to report
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     ignore_eos: bool = False
+    response_format: dict[str, Any] | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""  # requests share cached work only if this is the same
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -35,6 +38,11 @@ class Options(Sampling, frozen=True, forbid_unknown_fields=True):
 class Chat(Struct, frozen=True):
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
     chat_template_kwargs: dict[str, Any] | None = None
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=1024)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    continue_final_message: bool | None = None  # the last message, an assistant's, is the start of the reply
 
 
 def parse(value: Any, kind: type[T]) -> T:
@@ -48,6 +56,8 @@ def parse(value: Any, kind: type[T]) -> T:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Path):  # only a program can name a file this way, never a client
+        return value.read_bytes()
     if not hasattr(value, "tolist"):  # as NumPy's arrays and numbers have
         raise TypeError(f"A value of type {type(value).__name__} can't be part of a request")
     return value.tolist()

@@ -7,7 +7,16 @@ from typing import Any, Literal
 from ovserve.converters.manifest import Task
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
-_COUNTS = ("context_length", "memory_limit", "max_sequences", "threads", "cache_limit", "step_tokens", "max_tokens")
+_COUNTS = (
+    "context_length",
+    "memory_limit",
+    "max_sequences",
+    "threads",
+    "cache_limit",
+    "step_tokens",
+    "max_tokens",
+    "image_pixels",
+)
 EngineName = Literal["auto", "genai"]
 Pooling = Literal["cls", "mean", "last", "max"]
 
@@ -29,6 +38,9 @@ class Settings:
     step_tokens: int = 256
     max_tokens: int | None = None  # the longest reply
     prefix_cache: bool = True
+    image_pixels: int = 2**21  # a larger image is scaled down
+    media_hosts: tuple[str, ...] = ()  # where images may be fetched from
+    media_folder: str | None = None
 
     # Embeddings and reranking
     pooling: Pooling | None = None

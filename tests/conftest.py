@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 
 import huggingface_hub
@@ -6,7 +7,7 @@ import pytest
 
 import ovserve
 import ovserve.graphs.runtime
-from tests.support.models import SMOL, TOY, TOY_MOE, copy_toy
+from tests.support.models import SMOL, TOY, TOY_MOE, copy_toy, qwen_template
 
 # Two files are tested at once, and torch's threads would spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -58,4 +59,21 @@ def smol_fp16(repository, smol_source):
 @pytest.fixture(scope="session")
 def llm(repository, toy):
     with ovserve.LLM("toy", repo=repository.root) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def qwen_toys(tmp_path_factory):
+    """A repository of both toys with Qwen's own template, which tools and images need."""
+    folder = tmp_path_factory.mktemp("qwen")
+    repository = ovserve.Repository(folder / "repo")
+    for name, toy in (("dense", TOY), ("moe", TOY_MOE)):
+        shutil.copyfile(qwen_template(), copy_toy(folder / name, toy) / "chat_template.jinja")
+        repository.pull(str(folder / name))
+    return repository
+
+
+@pytest.fixture(scope="session")
+def qwen_llm(qwen_toys):
+    with ovserve.LLM("dense", qwen_toys.root) as loaded:
         yield loaded

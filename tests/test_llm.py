@@ -99,7 +99,6 @@ def test_threads_share_steps(llm, monkeypatch):
 
 def test_cancelling_frees_a_sequence_by_the_next_step(llm):
     engine, events, cancels = llm._model.engine, [], queue.SimpleQueue()
-    free = len(engine.scheduler.blocks), len(engine.scheduler.rows)
 
     def deliver(event):
         events.append(event)
@@ -108,7 +107,9 @@ def test_cancelling_frees_a_sequence_by_the_next_step(llm):
     cancels.put(engine.submit([5, 6], Options(ignore_eos=True), 0, deliver))
     llm.complete([5], max_tokens=20, ignore_eos=True)
     assert len(events) == 1
-    assert (len(engine.scheduler.blocks), len(engine.scheduler.rows)) == free
+    while engine.scheduler.cache.evict():
+        pass
+    assert not engine.scheduler.space.blocks.holders and not engine.scheduler.space.rows.holders
 
 
 def test_a_dropped_stream_is_cancelled(llm):
@@ -129,9 +130,9 @@ def test_a_failed_step_is_an_error_and_the_engine_goes_on(llm, monkeypatch, faul
 
 def test_replies_survive_a_cache_too_small_for_all(repository, toy):
     (ram,) = NativeBackend(toy.folder, Settings("CPU")).loader(available_memory()).planner.plan().memories
-    with ovserve.LLM("toy", repository.root, memory_limit=ram.loaded + ram.mapped + 1_400_000) as llm:
+    with ovserve.LLM("toy", repository.root, memory_limit=ram.loaded + ram.mapped + ram.vision + 1_400_000) as llm:
         scheduler = llm._model.engine.scheduler
-        assert len(scheduler.rows) > 1
+        assert len(scheduler.space.rows) > 1
         options = {"ignore_eos": True, "max_tokens": llm.context_length * 2 // 3, "temperature": 0}
         alone = llm.complete([5, 6, 7], **options).tokens
         assert [choice.tokens for choice in llm.complete([5, 6, 7], n=3, **options).choices] == [alone] * 3

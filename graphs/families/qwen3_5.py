@@ -1,10 +1,11 @@
 """Qwen3.5, 3.6 and 3.8: Gated DeltaNet layers, with gated attention in every fourth."""
 
+import math
 from typing import Any
 
-from msgspec import convert, structs
+from msgspec import Struct, convert, structs
 
-from ovserve.graphs.architecture import Architecture, DeltaNet, LayerKind, Size
+from ovserve.graphs.architecture import Architecture, DeltaNet, LayerKind, Size, Vision
 from ovserve.graphs.errors import ModelError
 from ovserve.graphs.families.config import DecoderConfig
 from ovserve.graphs.families.experts import with_experts
@@ -20,13 +21,29 @@ class _Config(DecoderConfig, kw_only=True):
     partial_rotary_factor: float = 0.25
 
 
+class _VisionConfig(Struct):
+    depth: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_heads: Size
+    patch_size: Size
+    temporal_patch_size: Size
+    spatial_merge_size: Size
+    num_position_embeddings: Size
+
+
 def read(config: dict[str, Any]) -> Architecture:
     text = convert(config.get("text_config", config), _Config)
     if text.linear_num_value_heads % text.linear_num_key_heads:
         raise ModelError("config.json gives DeltaNet value heads that its key heads don't divide.")
-    # M-RoPE gives text the same position on all three axes, which is plain RoPE.
+    plain = text.architecture(normalised=True, gated=True)
+    # The pairs take the three axes in turn, until rows and columns have had their share.
+    shares = (text.rope_parameters or text.rope_scaling or {}).get("mrope_section", (11, 11, 10))
+    axes = tuple(pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(len(plain.attention.frequencies)))
     return structs.replace(
-        text.architecture(normalised=True, gated=True),
+        plain,
+        attention=structs.replace(plain.attention, axes=axes),
+        vision=_read_vision(config) if "vision_config" in config and "image_token_id" in config else None,
         layers=text.layer_types,
         tied=bool(config.get("tie_word_embeddings", text.tie_word_embeddings)),
         delta_net=DeltaNet(
@@ -38,6 +55,11 @@ def read(config: dict[str, Any]) -> Architecture:
         ),
         zero_centred_norms=True,
     )
+
+
+def _read_vision(config: dict[str, Any]) -> Vision:
+    *sizes, positions = structs.astuple(convert(config["vision_config"], _VisionConfig))
+    return Vision(*sizes, math.isqrt(positions), convert(config["image_token_id"], int))  # type: ignore[call-arg]
 
 
 def read_moe(config: dict[str, Any]) -> Architecture:

@@ -37,6 +37,8 @@ class CpuForm:
         self._tiles = reserve((capacity.step_tokens, attention.TILE_FIELDS), np.int32)
         self._cos, self._sin = reserve((2, capacity.step_tokens, len(architecture.attention.frequencies)), np.float32)
         self._group = architecture.attention.heads // architecture.attention.key_heads
+        self.block_caches: list[np.ndarray] = []  # each has an entry for each block
+        self.row_caches: list[np.ndarray] = []
         self.hidden = self._activation(architecture.hidden, self._tokens, "residual")
 
     def feed(self, batch: Batch, hidden: np.ndarray) -> None:
@@ -118,6 +120,7 @@ class CpuForm:
             reserve((blocks, heads, size, BLOCK_TOKENS), self._kv_type),
             reserve((blocks, heads, BLOCK_TOKENS, attention.padded_size(size)), self._kv_type),
         )
+        self.block_caches += caches
         jobs = self._capacity.step_tokens * heads + self._threads
         partials = self._buffer((jobs, *attention.partial_shape(group, size)), np.float32)
         paging, rows = (self._tiles, self._indices["blocks"], heads), (queries.buffer, queries.stride)
@@ -138,6 +141,7 @@ class CpuForm:
         sizes, all_heads = (shape.key_size, shape.value_size), 2 * shape.key_heads + shape.value_heads
         history = reserve((rows, shape.taps - 1, shape.channels), np.float32)
         state = reserve((rows, *delta_net.state_shape(shape.value_heads, *sizes)), np.float32)
+        self.row_caches += history, state
         mixed = (self._buffer((all_heads, max_tokens, delta_net.slot_size(*sizes)), np.float32), max_tokens)
         indices = [self._indices[name] for name in ("begins", "past", "rows", "row_begins", "intervals")]
         common: tuple[Argument, ...] = (*indices, shape.key_heads, shape.value_heads)

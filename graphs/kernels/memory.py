@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -21,6 +22,17 @@ def reserve(shape: tuple[int, ...], dtype: DTypeLike, *, huge_pages: bool = Fals
     else:
         pages = mmap.mmap(-1, size)
     return np.frombuffer(pages, dtype, count).reshape(shape)
+
+
+def release(array: np.ndarray, entries: list[int]) -> None:
+    """Gives back the pages that lie wholly in these entries of an array from `reserve`."""
+    pages: Any = array
+    while isinstance(pages, np.ndarray):
+        pages = pages.base
+    for entry in entries if hasattr(mmap, "MADV_DONTNEED") else ():
+        start = round_up(entry * array.strides[0], mmap.PAGESIZE)
+        if (length := (entry + 1) * array.strides[0] // mmap.PAGESIZE * mmap.PAGESIZE - start) > 0:
+            pages.obj.madvise(mmap.MADV_DONTNEED, start, length)
 
 
 class Arena:

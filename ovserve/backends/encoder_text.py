@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from tokenizers import Tokenizer
 
-from ovserve.converters.manifest import CONFIG
+from ovserve.converters.manifest import CONFIG, TOKENIZER_JSON
 from ovserve.converters.source import Source
-from ovserve.converters.text_settings import TOKENIZER_JSON
 from ovserve.errors import ModelError, RequestError
 from ovserve.settings import Settings
 

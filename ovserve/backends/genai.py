@@ -1,7 +1,6 @@
 """An LLM on openvino-genai's continuous batching. It is given token ids, so text is handled as for any other."""
 
 import itertools
-import json
 import logging
 import secrets
 import shutil
@@ -18,7 +17,8 @@ from ovserve.converters.manifest import CONFIG, MANIFEST, TOKENIZER, Task, TextS
 from ovserve.converters.source import FolderSource
 from ovserve.converters.text_files import writing_text_files
 from ovserve.converters.text_only import DECODER, LANGUAGE_MODEL, write_text_only
-from ovserve.engine.events import Cancel, Choice, Deliver, Sampled, warm_up
+from ovserve.converters.text_settings import read_context_length
+from ovserve.engine.events import Cancel, Choice, Deliver, Prompt, Sampled, warm_up
 from ovserve.engine.loop import StepLoop
 from ovserve.errors import EngineError, ModelError
 from ovserve.graphs.errors import reason_for
@@ -28,7 +28,6 @@ from ovserve.request import GREEDY_BELOW, Options
 from ovserve.settings import Settings
 
 logger = logging.getLogger(__name__)
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _UNSTATED_CONTEXT = 2048
 _OWN_TOKENIZER = "tokenizer"
 
@@ -88,9 +87,7 @@ class GenaiBackend:
         return max(1, (self._settings.cache_limit or min(spare // 4, 4 << 30)) >> 30)
 
     def _context_length(self) -> int:
-        config = json.loads((self._text / CONFIG).read_bytes())
-        config |= config.get("text_config") or {}
-        stated, asked = next(filter(None, map(config.get, _CONTEXT_KEYS)), None), self._settings.context_length
+        stated, asked = read_context_length(read_record(self._text / CONFIG, dict)), self._settings.context_length
         if stated and asked and asked > stated:
             raise ModelError(f"The context length {asked} is more than the model's {stated}.")
         return asked or stated or _UNSTATED_CONTEXT
@@ -104,7 +101,7 @@ class _Job:
 
 class GenaiEngine(StepLoop):
     # Its logprobs are those after truncation, and have no alternatives.
-    lacks = frozenset({"logit_bias", "logprobs"})
+    lacks = frozenset({"logit_bias", "logprobs", "response_format", "tool_choice"})
 
     def __init__(self, genai: Any, pipeline: Any, context_length: int, end_tokens: set[int]) -> None:
         self.context_length = context_length
@@ -114,12 +111,12 @@ class GenaiEngine(StepLoop):
         self._scheduled, self._cache_usage = 0, 0.0
         super().__init__()
 
-    def submit(self, prompt: list[int], options: Options, index: int, deliver: Deliver) -> Cancel:
-        number, config = next(self._numbers), self._config(options, index, self.context_length - len(prompt))
+    def submit(self, prompt: Prompt, options: Options, index: int, deliver: Deliver) -> Cancel:
+        number, config = next(self._numbers), self._config(options, index, self.context_length - len(prompt.tokens))
 
         def add() -> None:
             try:
-                handle = self._pipeline.add_request(number, ov.Tensor(np.array([prompt], np.int64)), config)
+                handle = self._pipeline.add_request(number, ov.Tensor(np.array([prompt.tokens], np.int64)), config)
             except RuntimeError as error:
                 return deliver(EngineError(f"openvino-genai refused the request: {reason_for(error)}."))
             self._jobs[number] = _Job(handle, deliver)

@@ -34,7 +34,7 @@ class NativeBackend:
     def needs(self, ram: int) -> Needs:
         host, *devices = self.loader(ram).planner.plan().memories
         least = max(host.total, host.peak)
-        most = max(least, host.loaded + host.mapped + host.caches)
+        most = max(least, host.loaded + host.mapped + host.caches + host.vision)
         if self._gpu and devices:
             return Needs(least, most, self._gpu.device, devices[0].total, devices[0].available)
         return Needs(least, most)
@@ -43,7 +43,7 @@ class NativeBackend:
         if ignored := self._settings.plugin_config:
             logger.warning("plugin_config (%s) has no effect on ovserve's own engine.", ", ".join(ignored))
         runner, plan = self.loader(ram).load()
-        engine = Engine(self.stored, runner, plan.capacity, plan.context_length)
+        engine = Engine(self.stored, runner, plan.capacity, plan.context_length, self._settings)
         warm_up(engine, self.stored.folder)
         devices = Counter(plan.gpu if stage.device == "GPU" else "the CPU" for stage in plan.stages)
         logger.info(

@@ -6,34 +6,41 @@ import queue
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from functools import partial
 
-from ovserve.chat.parser import ReplyParser
+from ovserve.chat.parsing.markup import MarkupParser
+from ovserve.chat.parsing.reply import ReplyParser
 from ovserve.chat.replies import Delta, Usage
 from ovserve.chat.tokenizer import Tokenizer
-from ovserve.engine.events import Cancel, Sampled, TokenEngine
-from ovserve.errors import ContextLengthError, EngineError, RequestError
+from ovserve.engine.events import Cancel, Event, Prompt, TokenEngine
+from ovserve.errors import ContextLengthError, RequestError
 from ovserve.request import Options
 
-_Event = tuple[int, Sampled | EngineError]
+_Event = tuple[int, Event]
+_SILENCE_SECONDS = 10
 
 
 class Generation:
     """A checked request. It starts when it is read, and is cancelled when its reader is closed."""
 
     def __init__(
-        self, engine: TokenEngine, tokenizer: Tokenizer, prompts: list[list[int]], options: Options, *, chat: bool
+        self,
+        engine: TokenEngine,
+        tokenizer: Tokenizer,
+        prompts: list[Prompt],
+        options: Options,
+        markup: Callable[[], MarkupParser],
     ) -> None:
         for prompt in prompts:
-            _check(prompt, options, engine.context_length, tokenizer.vocabulary.size)
-        if lacking := [name for name in sorted(engine.lacks) if getattr(options, name) not in (None, {})]:
-            raise RequestError(f"`{lacking[0]}` is not supported on openvino-genai, which runs this model.", lacking[0])
+            if not prompt.tokens:
+                raise RequestError("The prompt is empty.", "prompt")
+            if len(prompt.tokens) >= engine.context_length:
+                raise ContextLengthError(len(prompt.tokens), engine.context_length)
+            tokenizer.check(prompt.tokens, "prompt")
+        tokenizer.check(options.logit_bias, "logit_bias")
         self.options, self.sequences = options, len(prompts) * options.n
+        self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self._engine = engine
-        self.prompt_tokens = sum(map(len, prompts))
         self._prompts = [prompt for prompt in prompts for _ in range(options.n)]
-        self._parsers = [
-            ReplyParser(index, tokenizer, options.stop_strings, prompt if chat else None)
-            for index, prompt in enumerate(self._prompts)
-        ]
+        self._parsers = [ReplyParser(index, tokenizer, markup()) for index in range(self.sequences)]
         self._unfinished: dict[int, Cancel] = {}
 
     def stream(self) -> Generator[Delta]:
@@ -44,7 +51,11 @@ class Generation:
                     yield delta
 
     async def stream_async(self, patience: float | None = None) -> AsyncGenerator[Delta]:
-        """A task that falls `patience` seconds behind the model is cancelled, which bounds what is kept for it."""
+        """A server gives its `patience`.
+
+        Then a task that falls that many seconds behind is cancelled, which bounds what is kept for it. And while a
+        long prompt is read there are deltas with no tokens, as clients and proxies give up on a silent connection.
+        """
         events: asyncio.Queue[tuple[float, _Event]] = asyncio.Queue()
         loop, reader = asyncio.get_running_loop(), asyncio.current_task()
 
@@ -53,9 +64,14 @@ class Generation:
                 loop.call_soon_threadsafe(events.put_nowait, (loop.time(), event))
 
         with self._running(put):
+            begun = not patience
             while self._unfinished:
-                arrived, event = await events.get()
-                if delta := self._read(*event):
+                try:
+                    arrived, event = await asyncio.wait_for(events.get(), None if begun else _SILENCE_SECONDS)
+                    delta, begun = self._read(*event), True
+                except TimeoutError:
+                    arrived, delta = loop.time(), Delta(0)
+                if delta:
                     timer = loop.call_at(arrived + patience, reader.cancel) if patience and reader else None
                     try:
                         yield delta
@@ -65,7 +81,7 @@ class Generation:
 
     @contextlib.contextmanager
     def _running(self, put: Callable[[_Event], None]) -> Iterator[None]:
-        def deliver(index: int, event: Sampled | EngineError) -> None:
+        def deliver(index: int, event: Event) -> None:
             put((index, event))
 
         try:
@@ -77,25 +93,17 @@ class Generation:
             for cancel in self._unfinished.values():
                 cancel()
 
-    def _read(self, index: int, event: Sampled | EngineError) -> Delta | None:
+    def _read(self, index: int, event: Event) -> Delta | None:
         if index not in self._unfinished:  # sampled before the engine heard of a stop string
             return None
-        if isinstance(event, EngineError):
+        if isinstance(event, Exception):
             raise event
         delta = self._parsers[index].feed(event)
         if delta.finish_reason:
             self._unfinished.pop(index)()
         if not self._unfinished:
             tokens = sum(parser.tokens for parser in self._parsers)
-            delta.usage = Usage(self.prompt_tokens, tokens, sum(parser.reasoning_tokens for parser in self._parsers))
+            reasoning = sum(parser.reasoning_tokens for parser in self._parsers)
+            cached = sum(parser.cached_tokens for parser in self._parsers[:: self.options.n])
+            delta.usage = Usage(self.prompt_tokens, tokens, reasoning, cached)
         return delta
-
-
-def _check(prompt: list[int], options: Options, context_length: int, vocabulary: int) -> None:
-    if not prompt:
-        raise RequestError("The prompt is empty.", "prompt")
-    if len(prompt) >= context_length:
-        raise ContextLengthError(len(prompt), context_length)
-    for field, tokens in (("prompt", prompt), ("logit_bias", options.logit_bias)):
-        if tokens and not 0 <= min(tokens) <= max(tokens) < vocabulary:
-            raise RequestError(f"Token ids in `{field}` must be from 0 to {vocabulary - 1}.", field)

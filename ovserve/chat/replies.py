@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
 
 from ovserve.request import FinishReason
 
@@ -27,6 +29,23 @@ class Usage:
 
 
 @dataclass
+class CallDelta:
+    """The next piece of a reply's tool call number `index`. Only its first has the id and the name."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object, unless the reply was cut off in it
+
+
+@dataclass
 class Delta:
     """The next piece of reply number `index`. Only the very last delta of a request has the usage."""
 
@@ -37,6 +56,8 @@ class Delta:
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
+    tool_calls: list[CallDelta] = field(default_factory=list)
+    stop_string: str | None = None  # the one that ended the reply
 
 
 @dataclass(frozen=True)
@@ -46,6 +67,20 @@ class Reply:
     tokens: list[int]
     logprobs: list[Logprob]
     finish_reason: FinishReason | None
+    tool_calls: list[ToolCall]
+    stop_string: str | None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """In OpenAI's shape, to be sent back in the next turn."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        message = {"role": "assistant", "content": None if calls and not self.text else self.text}
+        return message | {
+            key: value for key, value in (("reasoning_content", self.reasoning), ("tool_calls", calls)) if value
+        }
 
 
 @dataclass(frozen=True)
@@ -68,8 +103,15 @@ def collect(deltas: Iterable[Delta]) -> Completion:
             tokens=[token for part in parts for token in part.tokens],
             logprobs=[logprob for part in parts for logprob in part.logprobs],
             finish_reason=parts[-1].finish_reason,
+            tool_calls=join_calls(call for part in parts for call in part.tool_calls),
+            stop_string=parts[-1].stop_string,
         )
         for _, parts in sorted(by_index.items())
     ]
     assert delta.usage is not None
     return Completion(**vars(choices[0]), choices=choices, usage=delta.usage)
+
+
+def join_calls(pieces: Iterable[CallDelta]) -> list[ToolCall]:
+    runs = [list(run) for _, run in groupby(pieces, lambda piece: piece.index)]
+    return [ToolCall(run[0].id, run[0].name, "".join(piece.arguments for piece in run)) for run in runs]

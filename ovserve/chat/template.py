@@ -8,8 +8,9 @@ import jinja2
 import jinja2.ext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ovserve.chat.messages import normalise
+from ovserve.chat.messages import Message, with_tools_as_text
 from ovserve.chat.tokenizer import Literals
+from ovserve.chat.tools import CallForm
 from ovserve.converters.manifest import Vocabulary
 from ovserve.errors import ModelError, RequestError
 from ovserve.request import Chat
@@ -33,22 +34,44 @@ class ChatTemplate:
         markup = [token.text for token in vocabulary.added if token.text in source and token.text.strip()]
         self._user_text = Literals(special + markup)
         self._assistant_text = Literals(special)
+        self._writes_calls = "<tool_call>" in source
+        self.call_form: CallForm = "xml" if self._writes_calls and "<function=" in source else "json"
+        self._most_effort = "xhigh" if "xhigh" in source else "high"
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, messages: list[Message], tools: list[dict[str, Any]]) -> str:
         variables = chat.chat_template_kwargs or {}
         if reserved := [name for name in _RESERVED if name in variables]:
             raise RequestError(f"`chat_template_kwargs` can't set `{reserved[0]}`.", "chat_template_kwargs")
-        messages = [
-            # Clients send the model's own tags back in its earlier turns.
-            _protect(message, self._assistant_text if message["role"] == "assistant" else self._user_text)
-            for message in normalise(chat.messages)
-        ]
+        variables = self._thinking_variables(chat.reasoning_effort) | variables
+        begun = ""
+        if chat.continue_final_message:
+            *messages, last = messages
+            if last.role != "assistant" or last.calls:
+                raise RequestError("Only an assistant's text can be continued.", "messages")
+            begun, variables = last.for_template()["content"], variables | {"enable_thinking": False}
+        if not self._writes_calls:
+            messages, tools = with_tools_as_text(messages, tools), []
         try:
-            return self._template.render(
-                _protect(variables, self._user_text), messages=messages, add_generation_prompt=True
-            )
+            protected = [
+                # Clients send the model's own tags back in its earlier turns.
+                _protect(
+                    message.for_template(), self._assistant_text if message.role == "assistant" else self._user_text
+                )
+                for message in messages
+            ]
+            variables = _protect(variables | ({"tools": tools} if tools else {}), self._user_text)
+            rendered = self._template.render(variables, messages=protected, add_generation_prompt=True)
         except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from error
+        return rendered + self._assistant_text.protect(begun)
+
+    def _thinking_variables(self, effort: str | None) -> dict[str, Any]:
+        if effort in (None, "none", "minimal"):
+            return {} if effort is None else {"enable_thinking": False}
+        return {
+            "enable_thinking": True,
+            "reasoning_effort": effort if effort in ("low", "medium") else self._most_effort,
+        }
 
 
 def _protect(value: Any, literals: Literals) -> Any:

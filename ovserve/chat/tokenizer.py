@@ -3,7 +3,7 @@
 import re
 import threading
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +58,15 @@ class Tokenizer:
         with self._lock:
             tokens: list[int] = self._request.infer([data])["input_ids"][0].tolist()
         return tokens
+
+    def decode(self, tokens: list[int]) -> str:
+        """With special tokens written out."""
+        self.check(tokens, "tokens")
+        return b"".join(map(self.spelling, tokens)).decode(errors="replace")
+
+    def check(self, tokens: Collection[int], field: str) -> None:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocabulary.size:
+            raise RequestError(f"Token ids in `{field}` must be from 0 to {self.vocabulary.size - 1}.", field)
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a reply: perhaps part of a character, and nothing for a special token."""

@@ -35,6 +35,8 @@ def add_load_options(parser: argparse.ArgumentParser) -> None:
     add("--device", help="AUTO (the default), CPU, GPU, GPU.1 and so on")
     add("--cache-limit", type=size, metavar="SIZE", help="for each model's caches (default: what memory allows)")
     add("--max-sequences", type=within(1), metavar="N", help="at once (default: 64)")
+    add("--prefix-cache", action=argparse.BooleanOptionalAction, help="reuse earlier prompts' work (the default)")
+    add("--image-pixels", type=within(1), metavar="N", help="larger images are scaled down (default: 2097152)")
     add_memory_options(parser)
 
 
@@ -53,6 +55,8 @@ def add_server_options(parser: argparse.ArgumentParser) -> None:
     add("--tls-key", type=Path, metavar="FILE", help="its private key")
     add("--allowed-hosts", type=listed, default=(), metavar="NAME,...", help="public DNS names that clients use")
     add("--allowed-origins", "--allowed_origins", type=listed, default=(), metavar="URL,...", help="turns CORS on")
+    add("--media-hosts", "--allowed_media_domains", type=listed, metavar="HOST,...", help="to fetch images from")
+    add("--media-folder", "--allowed_local_media_path", metavar="DIR", help="to read images' file: URLs from")
 
     add = parser.add_argument_group("limits", "A TIME is in seconds, or is written like 15m or 2h.").add_argument
     add("--max-queue", type=within(0), metavar="N", help="requests that may wait for a model (default: 512)")

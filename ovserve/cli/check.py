@@ -45,7 +45,7 @@ def check(options: Namespace) -> None:
         figure = f"{format_size(used)} of {format_size(memory.loaded)} planned"
         rows.append((f"{memory.name} after loading", figure, _verdict(used <= memory.loaded * _MEMORY_MARGIN)))
 
-    model = LoadedModel(stored.folder, Engine(stored, runner, plan.capacity, plan.context_length))
+    model = LoadedModel(stored.folder, Engine(stored, runner, plan.capacity, plan.context_length, settings), settings)
     try:
         rows += [(f"speed, {name}", _speed(model, workload), "") for name, workload in WORKLOADS.items()]
     finally:

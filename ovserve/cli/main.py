@@ -7,6 +7,7 @@ import os
 import sys
 from importlib import import_module
 from importlib.metadata import version
+from pathlib import Path
 
 from ovserve.cli import arguments
 from ovserve.cli.arguments import add_engine, add_load_options, add_precision, add_task, within
@@ -57,6 +58,7 @@ def _parse(line: list[str]) -> argparse.Namespace:
     run.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     run.add_argument("prompt", metavar="PROMPT", nargs="?", help="read from standard input if that is not a terminal")
     run.add_argument("--system", metavar="TEXT", help="a system message")
+    run.add_argument("--image", type=Path, action="append", metavar="FILE", help="goes with the first message")
     run.add_argument("--think", action=argparse.BooleanOptionalAction, help="(default: the model's choice)")
     run.add_argument("--max-tokens", type=within(1), metavar="N", help="the longest reply")
     run.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's)")
@@ -67,6 +69,7 @@ def _parse(line: list[str]) -> argparse.Namespace:
     pull = command("pull", "models:pull", "convert a model into the next version in the repository")
     pull.add_argument("source", metavar="SOURCE", help="a Hugging Face id or a folder")
     pull.add_argument("--name", help="(default: the id, or the folder's name)")
+    pull.add_argument("--if-changed", action="store_true", help="do nothing if this revision has been pulled")
     add_precision(pull)
     add_engine(pull)
     add_task(pull)

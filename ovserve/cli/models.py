@@ -11,11 +11,12 @@ from ovserve.settings import EngineName
 
 def pull(options: Namespace) -> None:
     engine: EngineName = options.engine or "auto"
-    version = Repository(options.repo).pull(
-        options.source, options.name, options.precision, engine=engine, task=options.task
-    )
+    repository = Repository(options.repo)
+    if options.if_changed and (latest := repository.up_to_date(options.source)):
+        return print(f"{latest} is up to date.")
+    version = repository.pull(options.source, options.name, options.precision, engine=engine, task=options.task)
     _, _, precision, size, _ = _row(version)
-    print(f"Pulled {version} ({precision}, {size}) into {version.folder}")
+    return print(f"Pulled {version} ({precision}, {size}) into {version.folder}")
 
 
 def list_models(options: Namespace) -> None:

@@ -50,6 +50,8 @@ def print_plan(plan: Plan) -> None:
     print(
         f"Context: {plan.context_length} tokens. Clients at once: {plan.clients}, sharing {plan.cache_tokens} tokens."
     )
+    if vision := plan.memories[0].vision:
+        print(f"Images take about {format_size(vision)} more RAM, from the first one on.")
     for reason, names in plan.reasons().items():
         print(f"{len(names)} of {len(plan.stages)} stages run on the CPU: {reason}.")
     if (ram := plan.memories[0]).loaded + ram.mapped > ram.available:

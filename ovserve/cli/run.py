@@ -3,26 +3,32 @@
 import sys
 from argparse import Namespace
 from contextlib import closing, suppress
+from typing import Any
 
 from ovserve.cli.common import given_fields
 from ovserve.errors import ContextLengthError
 from ovserve.llm import LLM
 from ovserve.settings import Settings
 
-Message = dict[str, str]
+Message = dict[str, Any]
 
 
 def run(options: Namespace) -> None:
     prompt = sys.stdin.read() if options.prompt is None and not sys.stdin.isatty() else options.prompt
     system = [{"role": "system", "content": options.system}] if options.system else []
+    images = [{"type": "image", "image": path.read_bytes()} for path in options.image or []]
     with LLM(options.model, options.repo, **given_fields(options, Settings, exclude=["max_tokens"])) as llm:
         if prompt is None:
-            _chat(llm, system, options)
+            _chat(llm, system, images, options)
         else:
-            _answer(llm, [*system, {"role": "user", "content": prompt}], options)
+            _answer(llm, [*system, _question(prompt, images)], options)
 
 
-def _chat(llm: LLM, system: list[Message], options: Namespace) -> None:
+def _question(text: str, images: list[Message]) -> Message:
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}]}
+
+
+def _chat(llm: LLM, system: list[Message], images: list[Message], options: Namespace) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing)
     print("/clear starts again, Ctrl-C stops a reply, and Ctrl-D or /bye leaves.", file=sys.stderr)
@@ -32,7 +38,7 @@ def _chat(llm: LLM, system: list[Message], options: Namespace) -> None:
             if line == "/clear":
                 turns.clear()
             elif line:
-                question = {"role": "user", "content": line}
+                question = _question(line, [] if turns else images)
                 try:
                     answer = _answer(llm, [*system, *turns, question], options)
                 except KeyboardInterrupt:

@@ -24,7 +24,7 @@ def serve(options: Namespace) -> None:
         catalogue = chosen_models(repository, options.models, settings, policy)
     else:
         catalogue = whole_repository(repository, settings, policy)
-    host = ModelHost(catalogue, Limits(**given_fields(options, Limits)))
+    host = ModelHost(catalogue, Limits(**given_fields(options, Limits)), None if options.models else repository)
     rest = Listener((options.host,), options.rest_port)
     grpc = None if options.no_grpc else Listener((options.host,), options.grpc_port)
     asyncio.run(serve_forever(host, access, rest, grpc, must_load=True))

@@ -5,22 +5,27 @@ from itertools import accumulate, chain
 
 import numpy as np
 
-from ovserve.engine.scheduler import Chunk, blocks_for
+from ovserve.engine.sequence import Chunk
+from ovserve.engine.space import blocks_for
 from ovserve.graphs.batch import ZERO_ROW, Batch
 
 
 def build_batch(chunks: list[Chunk]) -> Batch:
     begins = _offsets(chunk.count for chunk in chunks)
+    positions = np.empty((3, begins[-1]), np.int32)
+    for chunk, begin in zip(chunks, begins.tolist(), strict=False):
+        positions[:, begin : begin + chunk.count] = chunk.sequence.positions(chunk.start, chunk.end)
+    rows = [chunk.rows or (chunk.sequence.row if chunk.start else ZERO_ROW, chunk.sequence.row) for chunk in chunks]
     return Batch(
         tokens=_joined(chunk.sequence.tokens[chunk.start : chunk.end] for chunk in chunks),
-        positions=_joined(range(chunk.start, chunk.end) for chunk in chunks),
+        positions=positions,
         begins=begins,
         past=_array(chunk.start for chunk in chunks),
         blocks=_joined(chunk.sequence.blocks[: blocks_for(chunk.end)] for chunk in chunks),
         block_begins=_offsets(blocks_for(chunk.end) for chunk in chunks),
-        rows=_joined((chunk.sequence.row if chunk.start else ZERO_ROW, chunk.sequence.row) for chunk in chunks),
-        row_begins=_offsets(2 for _ in chunks),
-        intervals=np.zeros(len(chunks), np.int32),
+        rows=_joined(rows),
+        row_begins=_offsets(map(len, rows)),
+        intervals=_array(chunk.interval for chunk in chunks),
         picked=_array(end - 1 for end, chunk in zip(begins[1:], chunks, strict=True) if chunk.completes),
     )
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ovserve.engine.runner import rearrange_arrays
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.batch import Batch, Capacity
 from ovserve.graphs.forms.cpu import CpuForm
@@ -22,3 +23,6 @@ class CpuSegment:
         self._form.feed(batch, hidden)
         self._form.program.run()
         return tuple(output.values for output in self._outputs)
+
+    def rearrange(self, copies: list[tuple[int, int]], blocks: list[int], rows: list[int]) -> None:
+        rearrange_arrays(self._form.block_caches, self._form.row_caches, copies, blocks, rows)

@@ -1,21 +1,29 @@
 """Our own engine: each step schedules, runs the model and samples."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ovserve.engine.batching import build_batch
-from ovserve.engine.events import Cancel, Deliver, Sampled
+from ovserve.engine.events import Cancel, Deliver, Image, Prompt, Sampled
+from ovserve.engine.grammar import Grammars, Guide
+from ovserve.engine.image_encoder import ImageEncoder
 from ovserve.engine.loop import StepLoop
 from ovserve.engine.runner import Runner
 from ovserve.engine.sampler import Sampler
-from ovserve.engine.scheduler import Scheduler, Sequence
+from ovserve.engine.scheduler import Scheduler
+from ovserve.engine.sequence import Chunk, Sequence
 from ovserve.engine.stored_model import StoredModel
-from ovserve.errors import EngineError
-from ovserve.graphs.batch import Capacity
+from ovserve.errors import EngineError, RequestError
+from ovserve.graphs.batch import Batch, Capacity
+from ovserve.graphs.errors import reason_for
 from ovserve.request import Options
+from ovserve.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -26,57 +34,93 @@ class _Job:
     final_length: int
     end_tokens: frozenset[int]
     deliver: Deliver
+    guide: Guide | None = None
+    features: dict[bytes, np.ndarray] = field(default_factory=dict)  # by an image's digest
+    chore: Future[Any] | None = None  # what another thread is doing for it
 
 
 class Engine(StepLoop):
     lacks: frozenset[str] = frozenset()
 
-    def __init__(self, stored: StoredModel, runner: Runner, capacity: Capacity, context_length: int) -> None:
+    def __init__(
+        self, stored: StoredModel, runner: Runner, capacity: Capacity, context_length: int, settings: Settings
+    ) -> None:
         self.context_length = context_length
-        self.scheduler = Scheduler(capacity)
+        self.scheduler = Scheduler(capacity, caching=settings.prefix_cache)
         self._runner, self._capacity = runner, capacity
         self._vocabulary = stored.manifest.vocabulary
         self._embeddings = stored.table("embeddings")
         rescoring = stored.manifest.rescoring_stage
         self._rescoring = stored.table(rescoring) if rescoring else None
-
+        self._grammars, self._images = Grammars(stored.folder, self._vocabulary), ImageEncoder(stored, settings)
         self._jobs: dict[Sequence, _Job] = {}
+        self._stalled = False  # every job waits for a chore
         super().__init__()
 
-    def submit(self, prompt: list[int], options: Options, index: int, deliver: Deliver) -> Cancel:
-        sequence = Sequence(list(prompt))
+    def submit(self, prompt: Prompt, options: Options, index: int, deliver: Deliver) -> Cancel:
+        sequence = Sequence.of(prompt, options.cache_salt)
         job = _Job(
-            Sampler(options, prompt, index, self._rescoring),
-            min(self.context_length, len(prompt) + (options.max_tokens or self.context_length)),
-            frozenset(() if options.ignore_eos else self._vocabulary.end_tokens),
+            Sampler(options, prompt.tokens, index, self._rescoring),
+            min(self.context_length, len(prompt.tokens) + (options.max_tokens or self.context_length)),
+            frozenset(() if options.ignore_eos and not prompt.constraint else self._vocabulary.end_tokens),
             deliver,
         )
-        self._admit(partial(self._add, sequence, job))
+        self._admit(partial(self._add, sequence, job, prompt))
         return partial(self._between_steps, partial(self._end, sequence))
 
     def close(self) -> None:
         super().close()
-        vars(self).pop("_runner", None)  # an unfinished stream may still refer to the engine
+        for name in ("_runner", "_images"):  # an unfinished stream may still refer to the engine
+            vars(self).pop(name, None)
 
-    def _add(self, sequence: Sequence, job: _Job) -> None:
+    def _add(self, sequence: Sequence, job: _Job, prompt: Prompt) -> None:
+        def start(guide: Guide | None) -> None:
+            job.guide, self._stalled = guide, False
+            self.scheduler.add(sequence)
+
         self._jobs[sequence] = job
-        self.scheduler.add(sequence)
+        if prompt.constraint:
+            self._await(sequence, self._grammars.compile(prompt.constraint), start)
+        else:
+            start(None)
+
+    def _await(self, sequence: Sequence, chore: Future[Any], then: Callable[[Any], None]) -> None:
+        def finish() -> None:
+            if job := self._jobs.get(sequence):
+                job.chore, self._stalled = None, False
+                if (error := chore.exception()) is None:
+                    return then(chore.result())
+                self._end(sequence)
+                job.deliver(error if isinstance(error, RequestError) else EngineError(f"{reason_for(error)}."))
+            return None
+
+        self._jobs[sequence].chore = chore
+        chore.add_done_callback(lambda _: self._between_steps(finish))
 
     @property
     def _busy(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._jobs) and not self._stalled
 
     def _load(self) -> tuple[int, int, float]:
-        scheduler = self.scheduler
-        return len(scheduler.running), len(scheduler.waiting), 1 - len(scheduler.blocks) / max(1, self._capacity.blocks)
+        running = list(self.scheduler.running)
+        blocks = set[int]().union(*(list(sequence.blocks) for sequence in running))
+        return len(running), len(self._jobs) - len(running), len(blocks) / max(1, self._capacity.blocks)
 
     def _step(self) -> None:
-        chunks = self.scheduler.schedule()
-        batch = build_batch(chunks)
-        hidden, scores = self._runner.forward(batch, self._embeddings.decompress(batch.tokens))
+        step = self.scheduler.schedule()
+        self._runner.rearrange(step.copies, *step.released)
+        for sequence in self.scheduler.running:
+            # Only now is it known which images the prefix cache spares.
+            if sequence.unencoded and (image := sequence.next_unencoded) and not self._jobs[sequence].chore:
+                self._await(sequence, self._images.encode(image), partial(self._encoded, sequence, image))
+        if not step.chunks:
+            self._stalled = True
+            return
+        batch = build_batch(step.chunks)
+        hidden, scores = self._runner.forward(batch, self._embed(batch, step.chunks))
         # Slicing off the padding rows is what keeps them from being sampled.
         rows = zip(scores[:, : self._vocabulary.size], hidden, strict=True)
-        completed = [chunk.sequence for chunk in chunks if chunk.completes]
+        completed = [chunk.sequence for chunk in step.chunks if chunk.completes]
         events = [
             (self._jobs[sequence], self._advance(sequence, *row)) for sequence, row in zip(completed, rows, strict=True)
         ]
@@ -84,26 +128,47 @@ class Engine(StepLoop):
         for job, event in events:
             job.deliver(event)
 
+    def _encoded(self, sequence: Sequence, image: Image, features: np.ndarray) -> None:
+        self._jobs[sequence].features[image.digest] = features
+        sequence.unencoded.remove(image)
+
+    def _embed(self, batch: Batch, chunks: list[Chunk]) -> np.ndarray:
+        embedded = self._embeddings.decompress(batch.tokens)
+        for chunk, begin in zip(chunks, batch.begins, strict=False):
+            for image in chunk.sequence.images:
+                if (first := max(chunk.start, image.start)) < (last := min(chunk.end, image.end)):
+                    features = self._jobs[chunk.sequence].features[image.digest][
+                        first - image.start : last - image.start
+                    ]
+                    embedded[begin + first - chunk.start :][: last - first] = features
+        return embedded
+
     def _advance(self, sequence: Sequence, scores: np.ndarray, hidden: np.ndarray) -> Sampled | EngineError:
         job = self._jobs[sequence]
         try:
-            choice = job.sampler.sample(scores, hidden)
+            choice = job.sampler.sample(scores, hidden, job.guide.allowed() if job.guide else None)
+            if job.guide:
+                job.guide.consume(choice.token)
         except Exception as error:
             logger.exception("Sampling failed")
             self._end(sequence)
             return EngineError(str(error))
         sequence.tokens.append(choice.token)
         if choice.token not in job.end_tokens and len(sequence.tokens) < job.final_length:
-            return Sampled(choice, None)
+            return Sampled(choice, None, sequence.cached or 0)
         self._end(sequence)
-        return Sampled(choice, "stop" if choice.token in job.end_tokens else "length")
+        return Sampled(choice, "stop" if choice.token in job.end_tokens else "length", sequence.cached or 0)
 
     def _end(self, sequence: Sequence) -> None:
-        if self._jobs.pop(sequence, None):
+        if job := self._jobs.pop(sequence, None):
             self.scheduler.remove(sequence)
+            self._stalled = False
+            if job.chore:
+                job.chore.cancel()
 
     def _fail_all(self, error: EngineError) -> None:
-        for sequence in list(self._jobs):
-            deliver = self._jobs[sequence].deliver
+        for sequence, job in list(self._jobs.items()):
             self._end(sequence)
-            deliver(error)
+            job.deliver(error)
+        while self.scheduler.cache.evict():  # some of it was to be written by the step that failed
+            pass

@@ -2,13 +2,46 @@
 
 import queue
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from ovserve.engine.status import Status
-from ovserve.errors import EngineError, ModelError
+from ovserve.errors import EngineError, ModelError, RequestError
 from ovserve.request import FinishReason, Options
+
+
+@dataclass(frozen=True)
+class Image:
+    start: int  # its first token in the prompt
+    rows: int  # of tokens
+    columns: int
+    digest: bytes  # of its size and pixels
+    pixels: bytes = field(repr=False, compare=False)  # RGB
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A grammar for the answer, and the tokens that set the thinking apart from it."""
+
+    grammar: str  # in llguidance's Lark
+    thinking: bool = False  # the prompt has begun it
+    opens: int | None = None
+    closes: int | None = None
+    blank_lines: tuple[int, ...] = ()
+    unthinkable: tuple[int, ...] = ()  # they would end the thinking behind the grammar's back
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    images: tuple[Image, ...] = ()
+    boundaries: tuple[int, ...] = ()  # lengths at which later prompts are likely to part from this one
+    constraint: Constraint | None = None
 
 
 @dataclass(frozen=True)
@@ -25,8 +58,9 @@ class Sampled:
     cached_tokens: int = 0  # of the prompt
 
 
+Event = Sampled | EngineError | RequestError
 # Called on another thread, so it must not block. Nothing follows an error or a finish reason.
-Deliver = Callable[[Sampled | EngineError], None]
+Deliver = Callable[[Event], None]
 # Frees a sequence before the next step. A finished one is left alone.
 Cancel = Callable[[], None]
 
@@ -35,7 +69,7 @@ class TokenEngine(Protocol):
     context_length: int
     lacks: frozenset[str]  # the options that it can't honour
 
-    def submit(self, prompt: list[int], options: Options, index: int, deliver: Deliver) -> Cancel:
+    def submit(self, prompt: Prompt, options: Options, index: int, deliver: Deliver) -> Cancel:
         """Start reply number `index`. The prompt must be of real tokens, and shorter than the context."""
 
     def close(self) -> None: ...
@@ -49,8 +83,8 @@ class LocalEngine(TokenEngine, Protocol):
 
 def warm_up(engine: LocalEngine, folder: Path) -> None:
     """The first step compiles what is left, and shows a broken model now rather than to a client."""
-    first: queue.SimpleQueue[Sampled | EngineError] = queue.SimpleQueue()
-    engine.submit([0], Options(max_tokens=1), 0, first.put)
-    if isinstance(event := first.get(), EngineError):
+    first: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    engine.submit(Prompt([0]), Options(max_tokens=1), 0, first.put)
+    if isinstance(event := first.get(), Exception):
         engine.close()
         raise ModelError(f"{folder} loaded, but can't run: {event}")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ovserve.engine.runner import rearrange_arrays
 from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import ModelError
 from ovserve.graphs.architecture import Architecture
@@ -94,6 +95,21 @@ class PagedSegment:
             return hidden[:0], np.empty((0, self._model.vocabulary), np.float32)
         return tuple(tensor.data for tensor in last.run(inputs).output_tensors)
 
+    def rearrange(self, copies: list[tuple[int, int]], blocks: list[int], rows: list[int]) -> None:
+        keys_and_values, states = (
+            [cache for request in self._requests for name, cache in request.caches.items() if name.startswith(kinds)]
+            for kinds in (tuple(KV_CACHES), tuple(STATE_TABLES))
+        )
+        if not self._target.remote:
+            return rearrange_arrays(
+                [c.memory for c in keys_and_values], [c.memory for c in states], copies, blocks, rows
+            )
+        parts = BLOCK_TOKENS // self._target.block_tokens
+        for cache in keys_and_values:
+            for source, target in copies:
+                cache.entries(target * parts, parts).copy_from(cache.entries(source * parts, parts))
+        return None
+
 
 class _Request:
     def __init__(self, stage: CompiledStage, capacity: Capacity) -> None:
@@ -101,14 +117,14 @@ class _Request:
         blocks = capacity.blocks * (BLOCK_TOKENS // stage.target.block_tokens)
         counts = dict.fromkeys(KV_CACHES, blocks) | dict.fromkeys(STATE_TABLES, capacity.rows)
         # They are kept here too, as the request doesn't keep their memory alive.
-        self._caches = {
-            port.any_name: _cache(stage.target, port, counts[kind])
+        self.caches = {
+            port.any_name: _Cache(stage.target, port, counts[kind])
             for port in stage.model.inputs
             if (kind := port.any_name.partition(".")[0]) in counts
         }
-        for name, cache in self._caches.items():
-            self._request.set_tensor(name, cache)
-        self._fed = [port.any_name for port in stage.model.inputs if port.any_name not in self._caches]
+        for name, cache in self.caches.items():
+            self._request.set_tensor(name, cache.tensor)
+        self._fed = [port.any_name for port in stage.model.inputs if port.any_name not in self.caches]
 
     def run(self, inputs: dict[str, ov.Tensor], output: ov.Tensor | None = None) -> ov.InferRequest:
         for name in self._fed:
@@ -121,16 +137,25 @@ class _Request:
         return self._request
 
 
-def _cache(target: Target, port: ov.ConstOutput, count: int) -> ov.Tensor:
-    """A cache in the type and layout that the plugin chose. Its first entry is zero."""
-    entry = [size.get_length() for size in list(port.partial_shape)[1:]]
-    cache = target.tensor(port.element_type, count, *entry)
-    if target.remote:
-        zeros = ov.Tensor(port.element_type, ov.Shape([1, *entry]))
-        zeros.data[:] = 0
-        begin, end = ov.Coordinate([ZERO_ROW] + [0] * len(entry)), ov.Coordinate([ZERO_ROW + 1, *entry])
-        ov.RemoteTensor(cache, begin, end).copy_from(zeros)
-    return cache
+class _Cache:
+    """In the type and layout that the plugin chose. Its first entry is zero."""
+
+    def __init__(self, target: Target, port: ov.ConstOutput, count: int) -> None:
+        element, self._entry = port.element_type, [size.get_length() for size in list(port.partial_shape)[1:]]
+        if target.remote:
+            self.tensor, zeros = (
+                target.tensor(element, count, *self._entry),
+                ov.Tensor(element, ov.Shape([1, *self._entry])),
+            )
+            zeros.data[:] = 0
+            self.entries(ZERO_ROW, 1).copy_from(zeros)
+        else:
+            self.memory = reserve((count, *self._entry), f"u{element.size}")
+            self.tensor = ov.Tensor(self.memory, ov.Shape(self.memory.shape), element)
+
+    def entries(self, first: int, count: int) -> ov.RemoteTensor:
+        begin, end = ov.Coordinate([first] + [0] * len(self._entry)), ov.Coordinate([first + count, *self._entry])
+        return ov.RemoteTensor(self.tensor, begin, end)
 
 
 def split_blocks(batch: Batch, lengths: np.ndarray, block_tokens: int) -> tuple[np.ndarray, np.ndarray]:

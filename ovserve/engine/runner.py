@@ -5,6 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from ovserve.graphs.batch import Batch
+from ovserve.graphs.kernels.memory import release
 
 
 class Segment(Protocol):
@@ -16,6 +17,9 @@ class Segment(Protocol):
         They last until the next call.
         """
 
+    def rearrange(self, copies: list[tuple[int, int]], blocks: list[int], rows: list[int]) -> None:
+        """Copy blocks, in order; then give back the memory of these blocks and rows, if the device can."""
+
 
 class Runner:
     def __init__(self, segments: list[Segment]) -> None:
@@ -26,3 +30,23 @@ class Runner:
         for segment in self.segments:
             outputs = segment.forward(batch, *outputs)
         return outputs
+
+    def rearrange(self, copies: list[tuple[int, int]], blocks: list[int], rows: list[int]) -> None:
+        for segment in self.segments if copies or blocks or rows else ():
+            segment.rearrange(copies, blocks, rows)
+
+
+def rearrange_arrays(
+    block_caches: list[np.ndarray],
+    row_caches: list[np.ndarray],
+    copies: list[tuple[int, int]],
+    blocks: list[int],
+    rows: list[int],
+) -> None:
+    """`Segment.rearrange`, for caches in host memory."""
+    for cache in block_caches:
+        for source, target in copies:
+            cache[target] = cache[source]
+        release(cache, blocks)
+    for cache in row_caches:
+        release(cache, rows)

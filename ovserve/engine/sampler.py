@@ -21,28 +21,29 @@ class Sampler:
         self._adjustments = Adjustments(options, prompt)
         self._random = np.random.default_rng(None if options.seed is None else [options.seed % 2**64, index])
 
-    def sample(self, scores: np.ndarray, hidden: np.ndarray) -> Choice:
-        """`scores` has one entry for each real token, and is overwritten."""
+    def sample(self, scores: np.ndarray, hidden: np.ndarray, allowed: np.ndarray | None = None) -> Choice:
+        """`scores` has one entry for each real token, and is overwritten. `allowed` lists the ids to choose from."""
         options = self._options
         if not (np.isfinite(hidden).all() and np.isfinite(scores.max())):
             raise EngineError("The model produced a value that is not finite.")
+        count = max(RESCORED, options.top_k if options.top_k < len(scores) else 0)
         with self._adjustments.applied(scores):
-            candidates = best(scores, max(RESCORED, options.top_k if options.top_k < len(scores) else 0))
+            candidates = best(scores, count) if allowed is None else allowed[best(scores[allowed], count)]
         # Logprobs describe the model itself, so they need its own best tokens too.
         refined = candidates if options.logprobs is None else np.union1d(candidates, best(scores, RESCORED))
         if self._table is not None:
             scores[refined] = rescore(self._table, refined, hidden)
         with self._adjustments.applied(scores):
-            token = self._choose(scores, candidates)
+            token = self._choose(scores, candidates, allowed)
         self._adjustments.count(token)
         return Choice(token) if options.logprobs is None else _with_logprobs(token, scores, refined, options.logprobs)
 
-    def _choose(self, scores: np.ndarray, candidates: np.ndarray) -> int:
+    def _choose(self, scores: np.ndarray, candidates: np.ndarray, allowed: np.ndarray | None) -> int:
         top_k = self._options.top_k
         if self._options.temperature < GREEDY_BELOW:
             return int(candidates[scores[candidates].argmax()])
         if not 0 < top_k < len(scores):
-            return self._draw(scores)
+            return self._draw(scores) if allowed is None else int(allowed[self._draw(scores[allowed])])
         kept = candidates[best(scores[candidates], top_k)]
         return int(kept[self._draw(scores[kept])])
 

@@ -1,136 +1,199 @@
-"""Decides which tokens each step computes, and who owns which blocks and rows. It sees no tensors."""
+"""Decides which tokens each step computes, who holds which blocks and rows, and what is kept. It sees no tensors."""
 
-import heapq
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from ovserve.engine.prefix_cache import Match, PrefixCache, common_length
+from ovserve.engine.sequence import Chunk, Sequence
+from ovserve.engine.space import Space, blocks_for
 from ovserve.graphs.batch import BLOCK_TOKENS, ZERO_ROW, Capacity
 
 # While others are decoding, prompts advance in chunks this small, which bounds the gap between their tokens.
 PROMPT_TOKENS_BESIDE_STREAMS = 64
-
-
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]
-    computed: int = 0  # tokens whose keys, values and state are in the caches
-    blocks: list[int] = field(default_factory=list)
-    row: int = ZERO_ROW
-
-    @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
+# Fewer tokens than this are computed sooner than a state is saved; or than another sequence is waited for.
+_WORTH_SAVING, _WORTH_SHARING = 16, 32
+_SHORTEST_INTERVAL, _MOST_INTERVALS = 1024, 8
 
 
 @dataclass(frozen=True)
-class Chunk:
-    sequence: Sequence
-    start: int
-    count: int
+class Step:
+    """The caches are changed in this order, and then the chunks are computed."""
 
-    @property
-    def end(self) -> int:
-        return self.start + self.count
-
-    @property
-    def completes(self) -> bool:
-        """Whether it reaches the last token, so that the next can be sampled."""
-        return self.end == len(self.sequence.tokens)
-
-
-class Pool:
-    """Hands out the lowest free numbers, so that memory is touched only up to the peak in use."""
-
-    def __init__(self, numbers: range) -> None:
-        self._unused = numbers
-        self._returned: list[int] = []
-
-    def __len__(self) -> int:
-        return len(self._unused) + len(self._returned)
-
-    def take(self) -> int:
-        if self._returned:
-            return heapq.heappop(self._returned)
-        number, self._unused = self._unused[0], self._unused[1:]
-        return number
-
-    def give_back(self, number: int) -> None:
-        heapq.heappush(self._returned, number)
+    copies: list[tuple[int, int]]  # from one block to another
+    released: tuple[list[int], list[int]]  # blocks and rows whose memory is given back
+    chunks: list[Chunk]
 
 
 class Scheduler:
     """Every sequence must fit in the cache alone."""
 
-    def __init__(self, capacity: Capacity) -> None:
-        self._capacity = capacity
-        self.blocks = Pool(range(capacity.blocks))
-        self.rows = Pool(range(ZERO_ROW + 1, capacity.rows))
+    def __init__(self, capacity: Capacity, *, caching: bool) -> None:
+        self._capacity, self._caching, self._recurrent = capacity, caching, capacity.row_bytes > 0
+        self.space = Space(capacity)
+        self.cache = PrefixCache(self.space, recurrent=self._recurrent)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
+        self._copies: list[tuple[int, int]] = []
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        """Its state is kept, for the next turn or for a retry."""
         if sequence in self.running:
+            if self._is_worth_saving(sequence, sequence.computed) and sequence.saved_row is None:
+                self._save(sequence, sequence.computed, sequence.row, wanted=True)
             self._evict(sequence)
-        else:
+        elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self) -> Step:
         """The next step. It counts as computed from here on."""
         self._grow()
         self._admit()
-        chunks = [Chunk(sequence, sequence.computed, 1) for sequence in self.running if sequence.pending == 1]
-        budget = self._capacity.step_tokens - len(chunks)
-        chunks += self._share(min(budget, PROMPT_TOKENS_BESIDE_STREAMS) if chunks else budget)
-        for chunk in chunks:
-            chunk.sequence.computed = chunk.end
-        return chunks
+        counts = {sequence: 1 for sequence in self.running if sequence.pending == 1}
+        budget = self._capacity.step_tokens - len(counts)
+        counts |= self._share(min(budget, PROMPT_TOKENS_BESIDE_STREAMS) if counts else budget)
+        # A saved row that this step reads or writes is held to its end, even if its entry is evicted.
+        in_use = [sequence.saved_row for sequence in counts if sequence.saved_row is not None]
+        chunks = [self._advance(sequence, count) for sequence, count in counts.items()]
+        in_use += [chunk.rows[1] for chunk in chunks if chunk.interval]
+        copies, self._copies, released = self._copies, [], self.space.trim()
+        self.space.rows.drop(in_use)
+        return Step(copies, released, chunks)
 
     def _grow(self) -> None:
         """When blocks run out, the youngest sequence gives up its own and is computed again later."""
         for sequence in self.running:
-            while sequence.row != ZERO_ROW and self._missing_blocks(sequence):
-                if self.blocks:
-                    sequence.blocks.append(self.blocks.take())
+            while sequence.row != ZERO_ROW and len(sequence.blocks) < blocks_for(len(sequence.tokens)):
+                if self._make_room(1, 0):
+                    sequence.blocks.append(self.space.blocks.take())
                 else:
                     self.waiting.appendleft(youngest := self.running[-1])
                     self._evict(youngest)
 
     def _admit(self) -> None:
-        # A spare block for each running sequence keeps a newcomer from being evicted at once.
-        while (
-            self.waiting and self.rows and self._missing_blocks(self.waiting[0]) + len(self.running) <= len(self.blocks)
-        ):
-            sequence = self.waiting.popleft()
-            sequence.row = self.rows.take()
-            sequence.blocks = [self.blocks.take() for _ in range(self._missing_blocks(sequence))]
-            self.running.append(sequence)
+        """In order of arrival, but for those that wait for a prefix."""
+        for sequence in list(self.waiting) if len(self.running) < self._capacity.sequences else ():
+            if (
+                sequence.awaits
+                and (leader := sequence.awaits[0]).row != ZERO_ROW
+                and leader.computed < sequence.awaits[1]
+            ):
+                continue
+            # The last token is always computed, for its scores.
+            keys, sequence.awaits = sequence.keys(len(sequence.tokens) - 1), None
+            match = self.cache.find(keys, sequence.salt, sequence.boundaries) if self._caching else Match()
+            shared = max(match.shared, self._follow(sequence, match.length))
+            if sequence.awaits:
+                continue
+            if not (self._start(sequence, match) or (not self.running and self._start(sequence, Match()))):
+                break
+            self._plan_saves(sequence, shared)
+            if len(self.running) == self._capacity.sequences:
+                break
 
-    def _share(self, budget: int) -> list[Chunk]:
+    def _follow(self, sequence: Sequence, cached: int) -> int:
+        """The longest prefix that it shares with a running sequence. If that has yet to compute it, it waits."""
+        keys, longest = sequence.keys(len(sequence.tokens) - 1), 0
+        for leader in self.running if self._caching else ():
+            common = common_length(leader.keys(len(keys)), keys) if leader.salt == sequence.salt else 0
+            longest = max(longest, common)
+            if common >= max(cached + _WORTH_SHARING, leader.computed + 1):
+                planned = [n for n in leader.saves if common - _WORTH_SAVING < n <= common and n > leader.computed]
+                length = max(planned, default=common)
+                leader.saves[length], sequence.awaits = True, (leader, length)
+                break
+        return longest
+
+    def _start(self, sequence: Sequence, match: Match) -> bool:
+        blocks, rows = (match.entry.blocks[: blocks_for(match.length)], match.entry.rows) if match.entry else ([], ())
+        whole = blocks[: match.length // BLOCK_TOKENS]
+        # A spare block for each running sequence keeps a newcomer from being evicted at once.
+        needed = blocks_for(len(sequence.tokens)) - len(whole)
+        if not (self.space.has_room(needed + len(self.running), 1) or self._could_make_room(whole, rows, needed)):
+            return False
+        if match.entry:
+            self.cache.touch(match.entry)
+        self.space.blocks.hold(whole)
+        self.space.rows.hold(rows)
+        self._make_room(needed + len(self.running), 1)
+        sequence.blocks = whole + [self.space.blocks.take() for _ in range(needed)]
+        # The block that the prefix ends in is copied, as its owner may write the rest of it.
+        self._copies += zip(blocks[len(whole) :], sequence.blocks[len(whole) :], strict=False)
+        sequence.row, sequence.saved_row, sequence.computed = (
+            self.space.rows.take(),
+            next(iter(rows), None),
+            match.length,
+        )
+        sequence.cached = match.length if sequence.cached is None else sequence.cached
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        return True
+
+    def _could_make_room(self, blocks: list[int], rows: tuple[int, ...], needed: int) -> bool:
+        """The cache isn't emptied for a sequence that would not fit even so."""
+        held_blocks = set(blocks).union(*(sequence.blocks for sequence in self.running))
+        held_rows = {*rows, *(row for s in self.running for row in (s.row, s.saved_row) if row is not None)}
+        return self.space.can_hold(len(held_blocks) + needed + len(self.running), len(held_rows) + 1)
+
+    def _make_room(self, blocks: int, rows: int) -> bool:
+        while not self.space.has_room(blocks, rows):
+            if not self.cache.evict():
+                return False
+        return True
+
+    def _plan_saves(self, sequence: Sequence, shared: int) -> None:
+        length = len(sequence.tokens)
+        if not self._recurrent:  # any prefix of an entry can be used
+            sequence.saves = {length: True}
+            return
+        interval = _SHORTEST_INTERVAL * -(-length // (_SHORTEST_INTERVAL * _MOST_INTERVALS))
+        sequence.saves = dict.fromkeys(range(interval, length - interval // 2, interval), False)
+        sequence.saves |= dict.fromkeys(sequence.boundaries, True)
+        # Where two prompts have parted, a third is likely to.
+        if shared >= _WORTH_SHARING + max([sequence.computed, *(n for n in sequence.saves if n <= shared)]):
+            sequence.saves[shared] = True
+
+    def _share(self, budget: int) -> dict[Sequence, int]:
         """Shortest prompts first, so that none waits behind a long one. The oldest is sure of a quarter."""
         prompts = [sequence for sequence in self.running if sequence.pending > 1]
         counts = dict.fromkeys(prompts, 0)
         claims = [(oldest, budget // 4) for oldest in prompts[:1]]
         claims += [(sequence, budget) for sequence in sorted(prompts, key=lambda sequence: sequence.pending)]
         for sequence, most in claims:
-            granted = min(most, budget, sequence.pending - counts[sequence])
+            granted = min(most, budget, sequence.computable - counts[sequence])
             counts[sequence] += granted
             budget -= granted
-        return [Chunk(sequence, sequence.computed, count) for sequence, count in counts.items() if count]
+        return {sequence: count for sequence, count in counts.items() if count}
+
+    def _advance(self, sequence: Sequence, count: int) -> Chunk:
+        start, end, own = sequence.computed, sequence.computed + count, sequence.row
+        read, sequence.saved_row = sequence.saved_row or (own if start else ZERO_ROW), None
+        rows: tuple[int, ...] = read, own
+        interval = 0
+        due = [n for n in sorted(sequence.saves) if start < n <= end and self._is_worth_saving(sequence, n)]
+        if due and not self._recurrent:
+            self._save(sequence, end, own, wanted=True)
+        elif due and self._make_room(0, 1):
+            length, row = due[0], self.space.rows.take()
+            self._save(sequence, length, row, wanted=sequence.saves[length])
+            # A step saves at each multiple of its interval, and one state is all that there is a row for.
+            if length < end <= 2 * length and len(due) == 1:
+                rows, interval = (read, row, own), length
+            else:
+                rows, end, sequence.saved_row = (read, row), length, row
+        sequence.computed = end
+        return Chunk(sequence, start, end - start, rows, interval)
+
+    def _is_worth_saving(self, sequence: Sequence, length: int) -> bool:
+        return self._caching and length >= _WORTH_SAVING and not self.cache.has(sequence.keys(length), sequence.salt)
+
+    def _save(self, sequence: Sequence, length: int, row: int, *, wanted: bool) -> None:
+        self.cache.add(sequence.keys(length), sequence.salt, sequence.blocks, (row,) * self._recurrent, wanted=wanted)
 
     def _evict(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        for block in sequence.blocks:
-            self.blocks.give_back(block)
-        self.rows.give_back(sequence.row)
-        sequence.computed, sequence.blocks, sequence.row = 0, [], ZERO_ROW
-
-    @staticmethod
-    def _missing_blocks(sequence: Sequence) -> int:
-        return blocks_for(len(sequence.tokens)) - len(sequence.blocks)
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+        self.space.blocks.drop(sequence.blocks)
+        self.space.rows.drop(row for row in (sequence.row, sequence.saved_row) if row is not None)
+        sequence.computed, sequence.blocks, sequence.row, sequence.saved_row = 0, [], ZERO_ROW, None

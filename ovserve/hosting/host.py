@@ -15,13 +15,16 @@ from ovserve.hosting.metrics import Metrics
 from ovserve.hosting.model import Model
 from ovserve.hosting.offers import Catalogue, Survey, survey
 from ovserve.repository.names import is_version
+from ovserve.repository.repository import Repository
 
 logger = logging.getLogger(__name__)
 _TEND_SECONDS = 0.1
 
 
 class ModelHost:
-    def __init__(self, catalogue: Catalogue, limits: Limits) -> None:
+    def __init__(self, catalogue: Catalogue, limits: Limits, repository: Repository | None = None) -> None:
+        """It has a `repository` if it offers all of that, and then clients may pull into it."""
+        self.repository = repository
         self.models: dict[str, Model] = {}
         self.draining = False
         self.metrics = Metrics(self.models)

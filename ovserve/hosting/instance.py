@@ -26,6 +26,7 @@ class Instance:
         self.needs = Needs(0, 0)
         self.abilities: set[str] = set()
         self.loaded_at: float | None = None
+        self.keep_seconds: float | None = None
         self.retired = False
         self.made_way = False  # it was retired before its successor had loaded
         self.users, self.last_used = 0, time.monotonic()
@@ -53,7 +54,14 @@ class Instance:
             yield
         finally:
             self.users, self.last_used = self.users - 1, time.monotonic()
+            self.retired |= self.idle and self.keep_seconds == 0
             self._end_if_drained()
+
+    def keep(self, seconds: float) -> None:
+        """A client says how long it may stay idle."""
+        self.keep_seconds = seconds
+        if self.idle and not seconds:
+            self.retire()
 
     def retire(self) -> None:
         """It takes no more requests, and ends when those that it has are finished."""

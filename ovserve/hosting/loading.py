@@ -35,7 +35,7 @@ async def load(instance: Instance, replaced: list[Instance], ledger: Ledger, lim
                     "finish copying it, or unload and load the model."
                 )
         if opened.text_folder:
-            instance.text = await asyncio.to_thread(LoadedModel, opened.text_folder, worker, settings.max_tokens)
+            instance.text = await asyncio.to_thread(LoadedModel, opened.text_folder, worker, settings)
         ledger.settle(instance, (await worker.load(*await ledger.admit(instance, opened.needs, replaced))).needs)
     except BaseException as error:
         worker.close()

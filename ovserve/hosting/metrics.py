@@ -60,7 +60,7 @@ class Metrics:
     async def observe(self, model: str, deltas: AsyncIterator[Delta], arrived: float) -> AsyncGenerator[Delta]:
         generated, first_at, first_reply = self._generated.labels(model), 0.0, 0
         async for delta in deltas:
-            if not first_at:
+            if delta.tokens and not first_at:
                 first_at = time.monotonic()
                 self._first_token.labels(model).observe(first_at - arrived)
             generated.inc(len(delta.tokens))

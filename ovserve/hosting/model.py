@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -77,6 +78,14 @@ class Model:
         error = self._setbacks.error(candidate)
         return "failed" if error else "sleeping", error
 
+    def idle_seconds(self, instance: Instance) -> float:
+        """How long it stays loaded without a request."""
+        if instance.keep_seconds is not None:
+            return instance.keep_seconds
+        offer = self.survey.offer
+        choices = offer.idle_seconds, self._limits.idle_seconds, 0 if offer.preload else _ON_DEMAND_IDLE_SECONDS
+        return next(seconds for seconds in choices if seconds is not None) or math.inf
+
     @contextmanager
     def admitted(self, count: int, already: int = 0) -> Iterator[None]:
         """A request with more sequences than the queue holds is let in when it is alone."""
@@ -145,15 +154,14 @@ class Model:
             self._upkeep = asyncio.create_task(self._load_missing())
 
     def _reason_to_unload(self, instance: Instance) -> str | None:
-        offer = self.survey.offer
         if instance is self._current:
             if instance.version.number not in self.survey.present and not self._missing():
                 return "is no longer on offer"
         elif instance.candidate not in self.selected:
             return "is no longer on offer"
-        defaults = offer.idle_seconds, self._limits.idle_seconds, 0 if offer.preload else _ON_DEMAND_IDLE_SECONDS
-        seconds = next(seconds for seconds in defaults if seconds is not None)
-        return "is idle" if seconds and instance.idle and time.monotonic() - instance.last_used > seconds else None
+        return (
+            "is idle" if instance.idle and time.monotonic() - instance.last_used > self.idle_seconds(instance) else None
+        )
 
     def _missing(self) -> list[Candidate]:
         """What to load now, the newest first."""

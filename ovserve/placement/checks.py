@@ -8,7 +8,8 @@ import numpy as np
 
 from ovserve.converters.manifest import Vocabulary
 from ovserve.engine.batching import build_batch
-from ovserve.engine.scheduler import Chunk, Sequence, blocks_for
+from ovserve.engine.sequence import Chunk, Sequence
+from ovserve.engine.space import blocks_for
 from ovserve.graphs.batch import Batch, Capacity
 
 PASSAGE = """The tide turns twice a day, about 50 minutes later each time.

@@ -25,6 +25,7 @@ class MemoryPlan(Struct, frozen=True):
     peak: int  # while compiling
     mapped: int
     caches: int  # at their fullest
+    vision: int  # set aside for images
     total: int  # loaded and mapped, and the caches of one client at `Plan.working_context`
 
 

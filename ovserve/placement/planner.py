@@ -1,6 +1,7 @@
 """Places the stages, and sizes the caches from the memory that is left. It is arithmetic alone."""
 
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -28,6 +29,8 @@ _ACTIVATION_BUFFERS = 6
 _GATHER_BUFFERS = 3
 _SHORTEST_CONTEXT = 512
 _WORKING_CONTEXT = 32_768
+# The most that the prefix cache may add to what the clients need: saved states, and whole contexts.
+_SAVED_ROWS, _SAVED_CONTEXTS = 128, 8
 
 
 @dataclass
@@ -132,27 +135,37 @@ class Planner:
     def _capacity(self, in_ram: _Load, device: _Load, on_gpu: set[str]) -> Capacity:
         # Mapped weights keep their room if they can, as a model that must be read from disk is slow.
         free = self.ram - in_ram.fixed
-        room = max(free - in_ram.mapped, min(free / 4, _CROWDED_CACHE_BYTES)) * _CACHE_SHARE
+        room = max(free - in_ram.mapped - self._vision_bytes, min(free / 4, _CROWDED_CACHE_BYTES)) * _CACHE_SHARE
         budgets = [(in_ram, min(room, self.settings.cache_limit or room))]
         tokens = self._step_tokens(on_gpu)
         sequences = min(self.settings.max_sequences, tokens)
-        most_blocks = math.inf
+        most_blocks, most_rows = math.inf, sys.maxsize
         if self.gpu and on_gpu:
             wanted = self.settings.cache_limit or max(_GPU_CACHE_BYTES, device.caches(self._wanted_context, 1))
             budgets.append((device, min(self.gpu.memory * _GPU_SHARE - device.fixed, wanted)))
             if device.block:
                 most_blocks = self.gpu.max_buffer // (self.size.block_bytes(self._kv_size) // 2)
             if device.row:
-                sequences = min(sequences, max(1, self.gpu.max_buffer // self.size.row_bytes(self.gpu.float_size) - 1))
+                most_rows = max(1, self.gpu.max_buffer // self.size.row_bytes(self.gpu.float_size) - 1)
 
         least = self._least_context
         spares = [(load, max(0, int(budget) - load.caches(least, 1))) for load, budget in budgets]
         # Recurrent state may take half of what one client leaves.
-        sequences = min([sequences, *(1 + spare // 2 // load.row for load, spare in spares if load.row)])
+        sequences = min([sequences, most_rows, *(1 + spare // 2 // load.row for load, spare in spares if load.row)])
         blocks_each = math.ceil((self.settings.context_length or self.size.model.context) / BLOCK_TOKENS)
-        more = [(spare - (sequences - 1) * load.row) // load.block for load, spare in spares if load.block]
-        blocks = min(most_blocks, sequences * blocks_each, *(math.ceil(least / BLOCK_TOKENS) + n for n in more))
-        return Capacity(tokens, sequences, int(blocks), rows=sequences + 1)
+        spares = [(load, spare - (sequences - 1) * load.row) for load, spare in spares]
+        # On the CPU, saved states and blocks draw on the same bytes as they are needed. A GPU's are allocated whole.
+        caching, on_device = self.settings.prefix_cache, bool(on_gpu)
+        room_for = [spare // load.row // (2 if on_device else 1) for load, spare in spares if load.row]
+        saved = min(_SAVED_ROWS, most_rows - sequences, *room_for) if caching and room_for else 0
+        more = [(spare - saved * on_device * load.row) // load.block for load, spare in spares if load.block]
+        wanted_blocks = (sequences + _SAVED_CONTEXTS * caching) * blocks_each
+        blocks = int(min(most_blocks, wanted_blocks, *(math.ceil(least / BLOCK_TOKENS) + n for n in more)))
+        whole = in_ram if self._shares_ram else in_ram + device
+        budget = blocks * whole.block + (sequences + saved) * whole.row
+        if not on_device:
+            budget = min(budget, in_ram.caches(least, sequences) - in_ram.row + spares[0][1])
+        return Capacity(tokens, sequences, blocks, sequences + saved + 1, whole.block, whole.row, budget)
 
     def _describe(self, stage: StageSize, reason: str | None, on_gpu: set[str]) -> StagePlan:
         name = stage.stage.name
@@ -166,7 +179,7 @@ class Planner:
     def _memories(
         self, host: _Load, device: _Load, stages: list[StagePlan], capacity: Capacity, working: int
     ) -> list[MemoryPlan]:
-        fullest = capacity.blocks * BLOCK_TOKENS, capacity.sequences
+        fullest = capacity.blocks * BLOCK_TOKENS, capacity.rows - 1
         on_device, device_caches = device.fixed + device.caches(*fullest), device.caches(*fullest)
         loaded = host.fixed + on_device * self._shares_ram
         ram = MemoryPlan(
@@ -175,12 +188,13 @@ class Planner:
             loaded,
             peak=loaded + max(stage.weights for stage in stages),
             mapped=host.mapped,
-            caches=host.caches(*fullest) + device_caches * self._shares_ram,
+            caches=min(host.caches(*fullest) + device_caches * self._shares_ram, capacity.budget + capacity.row_bytes),
+            vision=self._vision_bytes,
             total=loaded + host.mapped + host.caches(working, 1),
         )
         if not (self.gpu and on_device) or self._shares_ram:
             return [ram]
-        return [ram, MemoryPlan("GPU", self.gpu.memory, on_device, on_device, 0, device_caches, on_device)]
+        return [ram, MemoryPlan("GPU", self.gpu.memory, on_device, on_device, 0, device_caches, 0, on_device)]
 
     def _step_tokens(self, on_gpu: set[str]) -> int:
         """The gather form's scratch grows with the tokens in a step, so that is what bounds it."""
@@ -217,6 +231,10 @@ class Planner:
             if self.gpu and model.experts
             else 0
         )
+
+    @property
+    def _vision_bytes(self) -> int:
+        return self.size.vision_bytes(self.settings.image_pixels)
 
     @property
     def _least_context(self) -> int:

@@ -35,6 +35,13 @@ class ModelSize:
     stages: list[StageSize]
     tables: int  # embeddings, which always stay in their mapped files
 
+    def vision_bytes(self, pixels: int) -> int:
+        """What the first image adds: the tower's weights as OpenVINO holds them, and its activations."""
+        if not (shape := self.model.vision):
+            return 0
+        weights = shape.depth * shape.width * (4 * shape.width + 2 * shape.inner) + 24 * shape.width**2
+        return 2 * weights + pixels // shape.patch**2 * 4 * (12 * shape.width + 2 * shape.inner)
+
     def block_bytes(self, float_size: int) -> int:
         """One block of keys and values in one layer."""
         return 2 * BLOCK_TOKENS * self.model.attention.key_heads * self.model.attention.size * float_size

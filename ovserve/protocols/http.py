@@ -13,6 +13,7 @@ from ovserve.protocols.errors import Failure, describe
 
 Json = dict[str, Any]
 EVENT_STREAM = "text/event-stream"
+KEEP_ALIVE = b": the prompt is being read\n\n"
 
 
 class Adapter(Protocol):
@@ -38,6 +39,10 @@ def json_response(body: Any, status: int = 200) -> web.Response:
 
 def event(body: Any) -> bytes:
     return b"data: " + msgspec.json.encode(body) + b"\n\n"
+
+
+def named_event(body: Json) -> bytes:
+    return f"event: {body['type']}\n".encode() + event(body)
 
 
 async def stream_response(

@@ -5,18 +5,22 @@ from aiohttp.typedefs import Handler
 
 from ovserve.hosting.host import ModelHost
 from ovserve.protocols.access import Access
+from ovserve.protocols.anthropic.routes import AnthropicAdapter
 from ovserve.protocols.errors import describe
 from ovserve.protocols.http import Adapter, json_response
 from ovserve.protocols.kserve.rest import KServeRest
+from ovserve.protocols.ollama.routes import OllamaAdapter
 from ovserve.protocols.openai.routes import OpenAiAdapter
 from ovserve.protocols.operations import PROBES, OperationsAdapter
+from ovserve.protocols.tokens import TokensAdapter
 
 MAX_BODY_BYTES = 32 << 20
 
 
 def build_application(host: ModelHost, access: Access) -> web.Application:
     openai = OpenAiAdapter(host)
-    adapters: list[Adapter] = [OperationsAdapter(host), KServeRest(host, access), openai]
+    adapters: list[Adapter] = [OperationsAdapter(host), KServeRest(host, access), openai, TokensAdapter(host)]
+    adapters += AnthropicAdapter(host), OllamaAdapter(host, access)
     owners = {route.handler: adapter for adapter in adapters for route in adapter.routes()}
 
     @web.middleware

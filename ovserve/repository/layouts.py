@@ -78,7 +78,9 @@ def recognise(path: Path) -> Kind | None:
     models = {file.name for file in model_files(path)}
     if CONFIG in files and any(name.endswith(".safetensors") for name in files):  # a checkpoint, to be pulled
         return None
-    if "layers_000.xml" in models or (MANIFEST in files and models <= {"embeddings.xml", "head.xml", "head_rows.xml"}):
+    if "layers_000.xml" in models or (
+        MANIFEST in files and models <= {"embeddings.xml", "head.xml", "head_rows.xml", "vision.xml"}
+    ):
         return "converted"
     if CONFIG in files and models & _EXPORTS:
         return "export"

@@ -62,6 +62,10 @@ class Repository:
                 raise
         return None
 
+    def up_to_date(self, source: str) -> Version | None:
+        """A version that was pulled from the source as it is now."""
+        return self._pulled_from(open_source(source))
+
     def pull(
         self,
         source: str,
@@ -105,7 +109,7 @@ class Repository:
                 (self.root / parent).rmdir()
         return doomed
 
-    def _pulled_from(self, source: FolderSource) -> Version | None:
+    def _pulled_from(self, source: Source) -> Version | None:
         for version in sorted(self.versions(), key=lambda version: -version.number):
             with suppress(ModelError):  # another model's damage is no concern here
                 if (origin := version.origin) and (origin.source, origin.revision) == (source.name, source.revision):

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from ovserve.backends.backend import Tensors
-from ovserve.engine.events import Cancel, Deliver
+from ovserve.engine.events import Cancel, Deliver, Prompt
 from ovserve.engine.status import Status
 from ovserve.errors import EngineError, ModelError, RequestError
 from ovserve.logs import log_settings
@@ -38,6 +38,7 @@ class Worker:
         self._numbers, self._receivers = itertools.count(), dict[int, Callable[[Any], None]]()
         self._replies: asyncio.Queue[Any] = asyncio.Queue()
         self._silence, self._verdict = 0.0, ""
+        self._last_prompt: Prompt | None = None
         self._monitor: asyncio.Task[None] | None = None
         self.ended = asyncio.create_task(self._read())  # its result says how
 
@@ -66,8 +67,9 @@ class Worker:
         self._monitor = asyncio.create_task(self._watch_for_hang())
         return loaded
 
-    def submit(self, prompt: list[int], options: Options, index: int, deliver: Deliver) -> Cancel:
-        return self._begin(Submit(next(self._numbers), prompt, options, index), deliver)
+    def submit(self, prompt: Prompt, options: Options, index: int, deliver: Deliver) -> Cancel:
+        again, self._last_prompt = prompt is self._last_prompt, prompt
+        return self._begin(Submit(next(self._numbers), None if again else prompt, options, index), deliver)
 
     async def call(self, inputs: Mapping[str, Tensor]) -> Tensors:
         assert self.signature

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from ovserve.backends.backend import Needs
 from ovserve.converters.manifest import Task
-from ovserve.engine.events import Sampled
+from ovserve.engine.events import Prompt, Sampled
 from ovserve.engine.status import Status
 from ovserve.repository.layouts import Version
 from ovserve.request import Options
@@ -60,7 +60,7 @@ class Submit(_Message):
     """Answered by each `Token`, or `Failed`."""
 
     id: int
-    prompt: list[int]
+    prompt: Prompt | None  # none for the same as the last, which may hold large images
     options: Options
     index: int
 

@@ -13,8 +13,8 @@ from msgspec import Struct
 
 from ovserve.backends.backend import Tensors
 from ovserve.backends.opening import open_backend
-from ovserve.engine.events import Sampled
-from ovserve.errors import EngineError, ModelError, RequestError
+from ovserve.engine.events import Event, Prompt, Sampled
+from ovserve.errors import ModelError, RequestError
 from ovserve.logs import start_logging
 from ovserve.repository.verification import verify
 from ovserve.worker import messages
@@ -29,6 +29,7 @@ class Service:
         self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._cancels: dict[int, Callable[[], object]] = {}
         self._engine: Any = None
+        self._prompt: Prompt | None = None
 
     def run(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
@@ -65,7 +66,10 @@ class Service:
     def _obey(self, message: Any) -> None:
         match message:
             case Submit(number, prompt, options, index):
-                self._cancels[number] = self._engine.submit(prompt, options, index, partial(self._deliver, number))
+                self._prompt = prompt or self._prompt
+                self._cancels[number] = self._engine.submit(
+                    self._prompt, options, index, partial(self._deliver, number)
+                )
             case Call(number, inputs):
                 future = self._engine.call(inputs)
                 self._cancels[number] = future.cancel
@@ -76,7 +80,7 @@ class Service:
             case _:
                 self._orders.put(message)
 
-    def _deliver(self, number: int, event: Sampled | EngineError) -> None:
+    def _deliver(self, number: int, event: Event) -> None:
         """The server aborts every sequence in the end, finished or not."""
         if isinstance(event, Sampled):
             self._send(Token(number, event))

@@ -15,7 +15,7 @@ def test_string_ops_go_to_the_cpu_whatever_is_asked(toy, tmp_path):
     engine = ClassicBackend(toy.folder / "openvino_tokenizer.xml", Settings("GPU.7")).start(0)
     outputs = engine.call({engine.signature.inputs[0].name: Tensor.of_texts(["<|im_end|>"])}).result()
     assert outputs["input_ids"].values() == [2024]
-    with pytest.raises(ModelError, match="no device 'GPU.7'"):
+    with pytest.raises(ModelError, match="no device 'GPU"):
         ClassicBackend(write_scaler(tmp_path, 1), Settings("GPU.7"))
 
 

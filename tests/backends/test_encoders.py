@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import numpy as np
+import ollama
 import openai
 import pytest
 import torch
@@ -152,8 +153,8 @@ def test_a_qwen_reranker_gets_its_prompt(tmp_path):
     for document in TEXTS[:3]:
         prompt = (
             "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
-            'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: Given a '
-            f"web search query, retrieve relevant passages that answer the query\n<Query>: {QUERY}\n<Document>: "
+            'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: Given '
+            f"a web search query, retrieve relevant passages that answer the query\n<Query>: {QUERY}\n<Document>: "
             f"{document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
         )
         with torch.no_grad():
@@ -161,3 +162,11 @@ def test_a_qwen_reranker_gets_its_prompt(tmp_path):
         expected.append(logits[[tokenizer.encode(word)[0] for word in ("no", "yes")]].softmax(0)[1])
     with ovserve.Encoder(source, tmp_path / "repo", task="rerank") as encoder:
         np.testing.assert_allclose(encoder.rerank(QUERY, TEXTS[:3]), expected, atol=TOLERANCE)
+
+
+def test_ollamas_embed_cuts_long_texts_by_default(server):
+    client = ollama.Client(f"http://{server.address}")
+    np.testing.assert_allclose(
+        client.embed(MINILM, [TEXTS[0], "word " * 300]).embeddings, embed(server, [TEXTS[0], "word " * 254]), atol=1e-5
+    )
+    assert client.show(MINILM).capabilities == ["embedding"]

@@ -4,7 +4,7 @@ import psutil
 import ovserve
 from ovserve.engine.batching import build_batch
 from ovserve.engine.paged_segment import split_blocks
-from ovserve.engine.scheduler import Chunk, Sequence
+from ovserve.engine.sequence import Chunk, Sequence
 from ovserve.placement import machine
 
 

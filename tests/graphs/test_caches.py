@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ovserve.engine.scheduler import Sequence
+from ovserve.engine.sequence import Sequence
 from tests.support.forms import Driver, cut, max_error, stored_logits
 from tests.support.models import random_tokens
 

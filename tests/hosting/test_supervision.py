@@ -140,9 +140,8 @@ def test_a_client_that_stops_reading_is_dropped(toy):
                 {"prompt": "Hi", "max_tokens": 10**5, "ignore_eos": True, "stream": True, "logprobs": 20, "n": 4}
             )
             with socket.create_connection(("127.0.0.1", int(url.split(":")[2][:-3]))) as stalled:
-                stalled.sendall(
-                    f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-                )
+                head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+                stalled.sendall((head + body).encode())
                 async with asyncio.timeout(120):
                     while b'outcome="cancelled"' not in host.metrics.text():
                         async with host.generate(

@@ -73,12 +73,14 @@ def test_a_config_is_reloaded(tmp_path):
     (tmp_path / "bad/1").mkdir(parents=True)
     (tmp_path / "bad/1/model.xml").write_text("<net")
 
-    def reload(*models):
+    def configure(*models):
         (tmp_path / "config.json").write_text(json.dumps({"model_config_list": [{"config": m} for m in models]}))
-        return server and server.fetch("/v1/config/reload", b"")[:2]
 
-    server = None
-    reload({"name": "a"})
+    def reload(*models):
+        configure(*models)
+        return server.fetch("/v1/config/reload", b"")[:2]
+
+    configure({"name": "a"})
     with started(
         "--config_path", tmp_path / "config.json", "--rest_port", free_port(), "--file_system_poll_wait_seconds", 0
     ) as server:

@@ -1,58 +1,59 @@
-"""The toy models' known answers at INT4, through the OpenAI SDK and Qwen's own template."""
+"""The toy models' known answers at INT4, through each protocol's own SDK and Qwen's own template."""
 
-import shutil
+import json
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
+import openai
 import pytest
 
-from tests.support.models import CASES, MOE_CASES, TOY, TOY_MOE, copy_toy, qwen_template
+from tests.support import sdks
+from tests.support.models import ALL_CASES, ALL_MOE_CASES
 from tests.support.server import served
 
-ALL_CASES = [case | {"model": model} for model, cases in (("dense", CASES), ("moe", MOE_CASES)) for case in cases]
+EVERY = [case | {"model": model} for model, cases in (("dense", ALL_CASES), ("moe", ALL_MOE_CASES)) for case in cases]
+CASES = [case for case in EVERY if not case["id"].startswith("video")]
+PROTOCOLS = {
+    "chat": sdks.ask_chat,
+    "responses": sdks.ask_responses,
+    "anthropic": sdks.ask_anthropic,
+    "ollama": sdks.ask_ollama,
+}
 
 
 @pytest.fixture(scope="module")
-def client(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("toys")
-    for name, toy in (("dense", TOY), ("moe", TOY_MOE)):
-        shutil.copyfile(qwen_template(), copy_toy(folder / name, toy) / "chat_template.jinja")
-    with served(folder / "dense", folder / "moe", "--repo", folder / "repo") as client:
-        yield client
-
-
-def ask(client, case, *, stream):
-    request = {
-        "model": case["model"],
-        "messages": case["request"]["messages"],
-        "temperature": 0,
-        "extra_body": {"chat_template_kwargs": case["request"]["chat_template_kwargs"]},
-    }
-    if stream:
-        *chunks, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
-        parts, finish = [chunk.choices[0].delta for chunk in chunks], chunks[-1].choices[0].finish_reason
-    else:
-        last = client.chat.completions.create(**request)
-        parts, finish = [last.choices[0].message], last.choices[0].finish_reason
-    texts = {
-        name: "".join(getattr(part, name, "") or "" for part in parts) for name in ("content", "reasoning_content")
-    }
-    message = {"role": parts[0].role} | {name: text for name, text in texts.items() if text}
-    return message, finish, last.usage.prompt_tokens, last.usage.completion_tokens
+def server(qwen_toys):
+    with served("dense", "moe", "--repo", qwen_toys.root) as server:
+        yield sdks.with_other_clients(server)
 
 
 def expected(case):
-    return case["message"], "stop", len(case["prompt_ids"]), len(case["output_ids"])
+    message = case["message"]
+    calls = [
+        (call["function"]["name"], json.loads(call["function"]["arguments"])) for call in message.get("tool_calls", [])
+    ]
+    return sdks.Answer(message.get("reasoning_content", ""), message["content"], calls, len(case["output_ids"]))
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("case", ALL_CASES, ids=lambda case: f"{case['model']}-{case['id']}")
-def test_one_at_a_time(client, case, stream):
-    assert ask(client, case, stream=stream) == expected(case)
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_one_at_a_time(server, protocol, stream):
+    for case in CASES:
+        answer = PROTOCOLS[protocol](server, case, stream)
+        assert answer == expected(case), (case["model"], case["id"])
+        # The other protocols can't keep the order of a tool's keys.
+        if protocol == "chat" or "tools" not in case["request"]:
+            assert answer.prompt_tokens == len(case["prompt_ids"]), (case["model"], case["id"])
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_all_at_once(client, stream):
-    with ThreadPoolExecutor(len(ALL_CASES)) as pool:
-        assert list(pool.map(lambda case: ask(client, case, stream=stream), ALL_CASES)) == list(
-            map(expected, ALL_CASES)
-        )
+def test_all_at_once(server):
+    work = list(product(CASES, PROTOCOLS.values(), [False, True]))
+    with ThreadPoolExecutor(len(work)) as pool:
+        answers = list(pool.map(lambda job: job[1](server, job[0], job[2]), work))
+    assert answers == [expected(case) for case, *_ in work]
+
+
+def test_video_is_refused_by_name(server):
+    for case in (case for case in EVERY if case not in CASES):
+        with pytest.raises(openai.BadRequestError, match="'video' is not supported"):
+            sdks.ask_chat(server, case, False)

@@ -8,7 +8,8 @@ import numpy as np
 from ovserve.engine.batching import build_batch
 from ovserve.engine.cpu_segment import CpuSegment
 from ovserve.engine.paged_segment import CompiledStage, PagedSegment, Target
-from ovserve.engine.scheduler import Chunk, Sequence, blocks_for
+from ovserve.engine.sequence import Chunk, Sequence
+from ovserve.engine.space import blocks_for
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.batch import Capacity
 from ovserve.graphs.forms.cpu_buffers import Workspace
@@ -27,7 +28,7 @@ def stored_logits(folder, pieces):
     model, values, logits, position = StoredModel(folder).architecture, {}, [], 0
     for piece in pieces:
         values["hidden"] = embeddings(np.array(piece, np.int32))[0]
-        values["cos"], values["sin"] = model.attention.angles(np.arange(position, position + len(piece)))
+        values["cos"], values["sin"] = model.attention.angles(np.tile(np.arange(len(piece)) + position, (3, 1)))
         for stage in stages:
             zeros = {port.any_name: np.zeros(port.partial_shape.get_min_shape(), np.float32) for port in stage.inputs}
             outputs = stage({name: values.get(name, empty) for name, empty in zeros.items()})

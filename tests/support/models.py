@@ -14,8 +14,12 @@ import pytest
 ROOT = Path(__file__).parents[2]
 TOY = ROOT / "tests/data/toy"
 TOY_MOE = ROOT / "tests/data/toy-moe"
-CASES, MOE_CASES = (
+ALL_CASES, ALL_MOE_CASES = (
     json.loads((ROOT / f"tests/data/{name}_cases.json").read_text(encoding="utf-8")) for name in ("toy", "toy_moe")
+)
+CASES, MOE_CASES = (
+    [case for case in cases if not case["id"].startswith(("tool", "image", "video"))]
+    for cases in (ALL_CASES, ALL_MOE_CASES)
 )
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN_FILES = Path(os.environ.get("OVSERVE_TEST_QWEN", ROOT.parent / "shared/qwen"))

@@ -23,13 +23,21 @@ SIGNATURE = Signature(
         *(Port(name, "BOOL", (1,), True) for name in ("stream", "exclude_input_in_output")),
     ),
     (
-        *(Port(name, TEXT, (-1,)) for name in ("text_output", "reasoning_output", "finish_reason")),
+        *(Port(name, TEXT, (-1,)) for name in ("text_output", "reasoning_output", "tool_calls", "finish_reason")),
         *(Port(name, "UINT32", (-1,)) for name in ("num_input_tokens", "num_output_tokens")),
     ),
 )
 # Triton's own parameters, and requests for outputs that are always given.
 _IGNORED = ("id", "priority", "timeout", "binary_data_output", "triton_", "return_num_", "return_finish_reason")
-_JSON_FIELDS = ("sampling_parameters", "logit_bias", *Chat.__struct_fields__)
+_JSON_FIELDS = (
+    "sampling_parameters",
+    "logit_bias",
+    "response_format",
+    "messages",
+    "tools",
+    "tool_choice",
+    "chat_template_kwargs",
+)
 
 
 class _Fields(Struct):
@@ -60,7 +68,7 @@ class TextRequest:
 
     async def parts(self, deltas: AsyncIterator[Delta]) -> AsyncGenerator[Json]:
         async for delta in deltas:
-            if delta.text or delta.reasoning or delta.finish_reason:
+            if delta.text or delta.reasoning or delta.tool_calls or delta.finish_reason:
                 fields = _fields({delta.index: delta}, self.options.get("n") or 1, "")
                 yield fields | _counts(delta.usage) if delta.usage else fields
 
@@ -116,6 +124,7 @@ def _fields(parts: Mapping[int, Reply | Delta], count: int, echo: str) -> Json:
     return {
         "text_output": [echo + reply.text for reply in replies],
         "reasoning_output": [reply.reasoning for reply in replies],
+        "tool_calls": [msgspec.json.encode(reply.tool_calls).decode() for reply in replies],
         "finish_reason": [reply.finish_reason or "" for reply in replies],
     }
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ovserve.chat.replies import Delta, Logprob, Reply, Usage
+from ovserve.chat.replies import CallDelta, Delta, Logprob, Reply, Usage
 from ovserve.protocols.http import Json
 
 
@@ -24,17 +24,16 @@ class ChatChoices:
         self._begun: set[int] = set()
 
     def whole(self, index: int, reply: Reply) -> Json:
-        message = {"role": "assistant", "content": reply.text}
-        if reply.reasoning:
-            message["reasoning_content"] = reply.reasoning
-        return self._choice(index, reply) | {"message": message}
+        return self._choice(index, reply) | {"message": reply.message}
 
     def chunk(self, delta: Delta) -> Json:
-        fields = {} if delta.index in self._begun else {"role": "assistant", "content": ""}
+        fields: Json = {} if delta.index in self._begun else {"role": "assistant", "content": ""}
         self._begun.add(delta.index)
         fields |= {
             name: text for name, text in (("content", delta.text), ("reasoning_content", delta.reasoning)) if text
         }
+        if delta.tool_calls:
+            fields["tool_calls"] = list(map(_call, delta.tool_calls))
         return self._choice(delta.index, delta) | {"delta": fields}
 
     def _choice(self, index: int, part: Reply | Delta) -> Json:
@@ -68,6 +67,15 @@ class CompletionChoices:
             "top_logprobs": [{other.text: other.logprob for other in (*token.alternatives, token)} for token in tokens],
             "text_offset": offsets,
         }
+
+
+def _call(piece: CallDelta) -> Json:
+    first = {"id": piece.id, "type": "function"} if piece.id else {}
+    return {
+        "index": piece.index,
+        **first,
+        "function": ({"name": piece.name} if first else {}) | {"arguments": piece.arguments},
+    }
 
 
 def _entry(token: Logprob) -> Json:

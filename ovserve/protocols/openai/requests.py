@@ -12,16 +12,14 @@ _COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
 
 # Ignoring these would give a reply that isn't what was asked for. Each has the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
     "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "echo": (False,),
     "suffix": ("",),
     "best_of": (1,),
     "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
+    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
 }
 
 
@@ -59,14 +57,14 @@ def chat_options(body: dict[str, Any]) -> dict[str, Any]:
     fields = parse(body, _ChatFields)
     if fields.top_logprobs and not fields.logprobs:
         raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-    return _options(body) | {
+    return sampling_options(body) | {
         "max_tokens": fields.max_completion_tokens or body.get("max_tokens"),
         "logprobs": (fields.top_logprobs or 0) if fields.logprobs else None,
     }
 
 
 def completion_options(body: dict[str, Any]) -> dict[str, Any]:
-    return {"max_tokens": _COMPLETION_MAX_TOKENS} | _options(body)
+    return {"max_tokens": _COMPLETION_MAX_TOKENS} | sampling_options(body)
 
 
 def completion_prompts(body: dict[str, Any]) -> list[Any]:
@@ -82,5 +80,5 @@ def completion_prompts(body: dict[str, Any]) -> list[Any]:
     return prompt
 
 
-def _options(body: dict[str, Any]) -> dict[str, Any]:
+def sampling_options(body: dict[str, Any]) -> dict[str, Any]:
     return {name: body[name] for name in Options.__struct_fields__ if body.get(name) is not None}

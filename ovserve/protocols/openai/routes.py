@@ -10,10 +10,11 @@ from ovserve.hosting.host import ModelHost
 from ovserve.hosting.lease import Prepare, Run
 from ovserve.hosting.offers import Candidate
 from ovserve.protocols.errors import Failure
-from ovserve.protocols.http import Json, event, json_response, read_json, stream_response
-from ovserve.protocols.openai import encoders, replies, requests
+from ovserve.protocols.http import KEEP_ALIVE, Json, event, json_response, named_event, read_json, stream_response
+from ovserve.protocols.openai import encoders, replies, requests, response_requests
 from ovserve.protocols.openai.replies import ChatChoices, CompletionChoices
 from ovserve.protocols.openai.requests import Envelope
+from ovserve.protocols.openai.response_events import ResponseEvents
 from ovserve.request import Chat, parse
 
 _DONE = b"data: [DONE]\n\n"
@@ -29,6 +30,7 @@ class OpenAiAdapter:
         posts = {
             "chat/completions": self._chat,
             "completions": self._complete,
+            "responses": self._create_response,
             "embeddings": self._embed,
             "rerank": self._rerank,
         }
@@ -40,9 +42,7 @@ class OpenAiAdapter:
         ]
 
     def error_body(self, failure: Failure) -> Json:
-        kind = "rate_limit_error" if failure.status == 429 else "invalid_request_error"
-        kind = "server_error" if failure.status >= 500 else kind
-        return {"error": {"message": failure.message, "type": kind, "param": failure.field, "code": failure.code}}
+        return error_body(failure)
 
     async def _models(self, _request: web.Request) -> web.Response:
         models = await self._host.offered()
@@ -69,6 +69,21 @@ class OpenAiAdapter:
         envelope = parse(body, Envelope)
         return await self._respond(request, envelope, lambda model: model.complete(prompts, options), CompletionChoices)
 
+    async def _create_response(self, request: web.Request) -> web.StreamResponse:
+        asked = response_requests.read(await read_json(request))
+        generating = self._host.generate(asked.model, lambda model: model.chat(asked.chat, asked.options))
+        writer = ResponseEvents(asked)
+
+        async def events() -> AsyncGenerator[bytes]:
+            async with generating as run:
+                async for body in writer.of(run):
+                    yield named_event(body)
+
+        if asked.stream:
+            return await stream_response(request, events(), lambda failure: named_event(writer.failed(failure)))
+        async with generating as run:
+            return json_response([body async for body in writer.of(run) if "response" in body][-1]["response"])
+
     async def _respond(
         self, request: web.Request, envelope: Envelope, prepare: Prepare, kind: _Choices
     ) -> web.StreamResponse:
@@ -88,11 +103,19 @@ class OpenAiAdapter:
             header, choices = _header(envelope, run, kind), kind(logprobs=run.generation.options.logprobs is not None)
             yield b""
             async for delta in run.deltas:
-                if delta.text or delta.reasoning or delta.logprobs or delta.finish_reason:
+                if not delta.tokens:
+                    yield KEEP_ALIVE
+                if delta.text or delta.reasoning or delta.tool_calls or delta.logprobs or delta.finish_reason:
                     yield event(header | {"choices": [choices.chunk(delta)]})
                 if delta.usage and envelope.stream_options and envelope.stream_options.include_usage:
                     yield event(header | {"choices": [], "usage": replies.usage(delta.usage)})
         yield _DONE
+
+
+def error_body(failure: Failure) -> Json:
+    kind = "rate_limit_error" if failure.status == 429 else "invalid_request_error"
+    kind = "server_error" if failure.status >= 500 else kind
+    return {"error": {"message": failure.message, "type": kind, "param": failure.field, "code": failure.code}}
 
 
 def _header(envelope: Envelope, run: Run, kind: _Choices) -> Json:

@@ -5,15 +5,15 @@ class StopFilter:
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        self.matched: str | None = None
 
     def feed(self, piece: str, *, last: bool) -> str:
         """The text that is now certain. What may be the start of a stop string is held back."""
         text, self._held = self._held + piece, ""
         # The stop that is completed first wins, as it would if the text came a character at a time.
-        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)[1]]
+        if found := [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            _, start, self.matched = min(found)
+            return text[:start]
         certain = len(text) if last else min((_overlap_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[certain:]
         return text[:certain]

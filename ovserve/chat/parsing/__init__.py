@@ -1,0 +1,1 @@
+"""Reads a reply as it is generated: thinking, answer and tool calls."""

@@ -1,0 +1,93 @@
+"""One reply's tokens, and what it holds in the caches."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ovserve.engine.events import Image, Prompt
+from ovserve.graphs.batch import ZERO_ROW
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]
+    computed: int = 0  # tokens whose keys, values and state are in the caches
+    blocks: list[int] = field(default_factory=list)
+    row: int = ZERO_ROW
+    saved_row: int | None = None  # a row of the prefix cache, if its state is there and not yet in its own
+
+    images: tuple[Image, ...] = ()
+    unencoded: list[Image] = field(default_factory=list)
+    boundaries: tuple[int, ...] = ()
+    salt: str = ""
+    cached: int | None = None  # tokens of the prompt that it was spared
+    saves: dict[int, bool] = field(default_factory=dict)  # lengths to keep its state at, and whether that is wanted
+    awaits: tuple["Sequence", int] | None = None  # another that is computing this much of its prompt
+
+    def __post_init__(self) -> None:
+        self._prompt_keys = np.array(self.tokens, np.int64)
+        for image in self.images:  # no token's id is negative
+            words = np.frombuffer(image.digest, np.int64) | np.int64(-(2**63))
+            self._prompt_keys[image.start : image.end] = np.resize(words, image.end - image.start)
+        self._positions = _image_positions(len(self.tokens), self.images) if self.images else None
+
+    @classmethod
+    def of(cls, prompt: Prompt, salt: str) -> "Sequence":
+        images = prompt.images
+        return cls(list(prompt.tokens), images=images, unencoded=list(images), boundaries=prompt.boundaries, salt=salt)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def next_unencoded(self) -> Image | None:
+        return next((image for image in self.unencoded if image.end > self.computed), None)
+
+    @property
+    def computable(self) -> int:
+        """The pending tokens before an image that is still being encoded."""
+        image = self.next_unencoded
+        return max(0, image.start - self.computed) if image else self.pending
+
+    def keys(self, length: int) -> np.ndarray:
+        """What the prefix cache knows its first tokens by."""
+        reply = self.tokens[len(self._prompt_keys) : length]
+        return np.concatenate([self._prompt_keys, reply]) if reply else self._prompt_keys[:length]
+
+    def positions(self, start: int, end: int) -> np.ndarray:
+        """M-RoPE's time, row and column for each token: [3, tokens], or [1, tokens] if they are all the same."""
+        if self._positions is None:
+            return np.arange(start, end)[None]
+        # A prompt ends with text, and the reply counts on from there.
+        last = self._positions.shape[1] - 1
+        indices = np.arange(start, end)
+        return self._positions[:, np.minimum(indices, last)] + np.maximum(indices - last, 0)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    sequence: Sequence
+    start: int
+    count: int
+    rows: tuple[int, ...] = ()  # as `Batch` has them; by default the sequence's own
+    interval: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + self.count
+
+    @property
+    def completes(self) -> bool:
+        """Whether it reaches the last token, so that the next can be sampled."""
+        return self.end == len(self.sequence.tokens)
+
+
+def _image_positions(length: int, images: tuple[Image, ...]) -> np.ndarray:
+    """An image moves the position on by its longer side, not by its number of tokens."""
+    positions = np.tile(np.arange(length), (3, 1))
+    for image in images:
+        first = positions[0, image.start]
+        positions[:, image.start : image.end] = first + np.indices((1, image.rows, image.columns)).reshape(3, -1)
+        positions[:, image.end :] -= image.end - image.start - max(image.rows, image.columns)
+    return positions

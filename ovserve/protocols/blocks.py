@@ -1,0 +1,75 @@
+"""A reply as a run of blocks, each of thinking, text or one call. Anthropic's and the Responses API stream it so."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ovserve.chat.replies import CallDelta, Delta
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Kind
+    call: CallDelta = field(default_factory=lambda: CallDelta(0))  # with its id and name
+    pieces: list[str] = field(default_factory=list)
+    cut: bool = False  # the reply reached its length here
+
+    @property
+    def text(self) -> str:
+        """A call's text is its arguments."""
+        return "".join(self.pieces)
+
+
+@dataclass(frozen=True)
+class Begun:
+    block: Block
+
+
+@dataclass(frozen=True)
+class Grown:
+    block: Block
+    piece: str
+
+
+@dataclass(frozen=True)
+class Ended:
+    block: Block
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """The prompt is still being read."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    blocks: list[Block]
+    last: Delta
+
+
+async def read_blocks(deltas: AsyncIterator[Delta]) -> AsyncGenerator[Begun | Grown | Ended | Waiting | Finished]:
+    blocks: list[Block] = []
+    async for delta in deltas:
+        if not delta.tokens:
+            yield Waiting()
+        pieces: list[tuple[Kind, str, CallDelta | None]] = [("reasoning", delta.reasoning, None)]
+        # One token may end a call and begin a text, or end a text and begin a call.
+        pieces += [("call", call.arguments, None) for call in delta.tool_calls if not call.id]
+        pieces += [("text", delta.text, None), *(("call", c.arguments, c) for c in delta.tool_calls if c.id)]
+        for kind, piece, call in pieces:
+            if call or (piece and not (blocks and blocks[-1].kind == kind)):
+                if blocks:
+                    yield Ended(blocks[-1])
+                blocks.append(Block(len(blocks), kind, call or CallDelta(0)))
+                yield Begun(blocks[-1])
+            if piece:
+                blocks[-1].pieces.append(piece)
+                yield Grown(blocks[-1], piece)
+        if delta.finish_reason:
+            if blocks:
+                blocks[-1].cut = delta.finish_reason == "length"
+                yield Ended(blocks[-1])
+            yield Finished(blocks, delta)

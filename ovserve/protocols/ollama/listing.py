@@ -1,0 +1,75 @@
+"""Describes models as Ollama's `tags`, `show` and `ps` do, without loading them."""
+
+import hashlib
+import time
+from contextlib import suppress
+
+from ovserve.converters.manifest import CONFIG, MANIFEST
+from ovserve.converters.source import FolderSource
+from ovserve.converters.tasks import read_task
+from ovserve.converters.text_settings import read_context_length, read_template
+from ovserve.errors import ModelError
+from ovserve.hosting.instance import Instance
+from ovserve.hosting.offers import Candidate
+from ovserve.protocols.http import Json
+from ovserve.protocols.ollama.replies import timestamp
+
+_FOR_EVER = 100 * 365 * 86400
+
+
+def tag(candidate: Candidate) -> Json:
+    version, size, precision, family = candidate.version, 0, "", ""
+    with suppress(ModelError, OSError):  # one that is damaged is still listed
+        size, precision = version.size, origin.precision if (origin := version.origin) else ""
+        family = (
+            str(FolderSource(version.files).read_json(CONFIG).get("model_type")) if candidate.kind != "classic" else ""
+        )
+    details = {"parent_model": "", "format": "openvino", "family": family, "families": [family], "parameter_size": ""}
+    return {
+        "name": version.name,
+        "model": version.name,
+        "modified_at": timestamp(candidate.modified),
+        "size": size,
+        "digest": hashlib.sha256(candidate.stamp.encode()).hexdigest(),
+        "details": details | {"quantization_level": precision},
+    }
+
+
+def show(candidate: Candidate, context_length: int | None) -> Json:
+    """`context_length` is what the model was loaded with, if it is loaded."""
+    tagged, files = tag(candidate), candidate.version.files
+    template, capabilities, family = "", list[str](), tagged["details"]["family"]
+    if candidate.kind != "classic":
+        source = FolderSource(files)
+        template, task = read_template(source) or "", candidate.settings.task or read_task(source)
+        context_length = (
+            context_length or candidate.settings.context_length or read_context_length(source.read_json(CONFIG))
+        )
+        sees = source.has("vision.xml" if source.has(MANIFEST) else "openvino_vision_embeddings_pos_model.xml")
+        able = {"completion": True, "tools": template, "thinking": "<think>" in template, "vision": sees}
+        capabilities = (
+            [name for name in able if able[name]] if task == "generation" else ["embedding"] * (task == "embeddings")
+        )
+    return {
+        "modelfile": "",
+        "parameters": "",
+        "template": template,
+        "details": tagged["details"],
+        "model_info": {
+            "general.architecture": family,
+            "general.basename": tagged["name"],
+            f"{family}.context_length": context_length,
+        },
+        "capabilities": capabilities,
+        "modified_at": tagged["modified_at"],
+    }
+
+
+def running(instance: Instance, idle_seconds: float) -> Json:
+    left = min(idle_seconds, _FOR_EVER) - (0 if instance.users else time.monotonic() - instance.last_used)
+    sizes = {"size": instance.needs.ram + instance.needs.on_gpu, "size_vram": instance.needs.on_gpu}
+    return (
+        tag(instance.candidate)
+        | sizes
+        | {"expires_at": timestamp(time.time() + left), "context_length": instance.worker.context_length}
+    )

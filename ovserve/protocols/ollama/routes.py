@@ -1,0 +1,159 @@
+"""Ollama's routes."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+
+import msgspec
+from aiohttp import web
+
+from ovserve.backends.encoder_calls import embedding_inputs
+from ovserve.converters.manifest import Task
+from ovserve.errors import RequestError
+from ovserve.hosting.host import ModelHost
+from ovserve.hosting.lease import Lease
+from ovserve.hosting.stocking import pull, remove
+from ovserve.protocols.access import Access
+from ovserve.protocols.errors import Failure
+from ovserve.protocols.http import Json, json_response, read_json, stream_response
+from ovserve.protocols.ollama import listing
+from ovserve.protocols.ollama.replies import Chunks
+from ovserve.protocols.ollama.requests import Generating, Named
+from ovserve.request import parse
+
+# The release of Ollama whose API this follows. Clients compare it with the oldest that they can use.
+_API_VERSION = "0.33.0"
+
+
+class _Embedding(Named):
+    input: str | list[str] | None = None
+    prompt: str | None = None  # the older route's
+    truncate: bool | None = None
+    dimensions: int | None = None
+
+
+class OllamaAdapter:
+    def __init__(self, host: ModelHost, access: Access) -> None:
+        self._host, self._access = host, access
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/", self._greet),
+            web.get("/api/version", self._version),
+            web.get("/api/tags", self._tags),
+            web.get("/api/ps", self._running),
+            web.post("/api/show", self._show),
+            web.post("/api/chat", self._generate),
+            web.post("/api/generate", self._generate),
+            web.post("/api/embed", self._embed),
+            web.post("/api/embeddings", self._embed),
+            web.post("/api/pull", self._pull),
+            web.delete("/api/delete", self._delete),
+        ]
+
+    def error_body(self, failure: Failure) -> Json:
+        return {"error": failure.message}
+
+    async def _greet(self, _request: web.Request) -> web.Response:
+        return web.Response(text="ovserve is running")
+
+    async def _version(self, _request: web.Request) -> web.Response:
+        return json_response({"version": _API_VERSION})
+
+    async def _tags(self, _request: web.Request) -> web.Response:
+        candidates = [model.find(None) for model in await self._host.offered()]
+        return json_response({"models": await asyncio.to_thread(lambda: list(map(listing.tag, candidates)))})
+
+    async def _running(self, _request: web.Request) -> web.Response:
+        loaded = [
+            (i, model.idle_seconds(i)) for model in self._host.models.values() for i in model.instances if i.ready
+        ]
+        return json_response({"models": await asyncio.to_thread(lambda: [listing.running(*pair) for pair in loaded])})
+
+    async def _show(self, request: web.Request) -> web.Response:
+        model, number = await self._host.find(parse(await read_json(request), Named).reference)
+        candidate = model.find(number)
+        context = next((i.worker.context_length for i in model.instances if i.ready and i.candidate == candidate), None)
+        return json_response(await asyncio.to_thread(listing.show, candidate, context))
+
+    async def _generate(self, request: web.Request) -> web.StreamResponse:
+        asked = parse(await read_json(request), Generating)
+        chunks = Chunks(asked.model or "", chat=request.path.endswith("chat"))
+
+        async def replies() -> AsyncGenerator[Json]:
+            if asked.is_empty and asked.keep_seconds == 0:
+                for instance in (await self._host.find(asked.reference))[0].instances:
+                    instance.keep(0)
+                yield chunks.only("unload")
+                return
+            async with self._use(asked, None if asked.is_empty else "generation") as lease:
+                if asked.is_empty:
+                    yield chunks.only("load")
+                    return
+                async with lease.generate(asked.prepare) as run:
+                    async for chunk in chunks.of(run.deltas, stream=asked.stream is not False):
+                        yield chunk
+
+        return await self._respond(request, asked, replies())
+
+    async def _embed(self, request: web.Request) -> web.Response:
+        asked, arrived = parse(await read_json(request), _Embedding), time.monotonic_ns()
+        texts = [text] if isinstance(text := asked.input or asked.prompt or [], str) else text
+        async with self._use(asked, "embeddings") as lease:
+            loaded = time.monotonic_ns()
+            dimensions = min(max(asked.dimensions, -1), 2**31) if asked.dimensions else None
+            outputs = (
+                await lease.call(embedding_inputs(texts, asked.truncate is not False, dimensions)) if texts else {}
+            )
+        vectors = outputs["embedding"].array().tolist() if texts else []
+        if request.path.endswith("embeddings"):
+            return json_response({"embedding": next(iter(vectors), [])})
+        counts = {"total_duration": time.monotonic_ns() - arrived, "load_duration": loaded - arrived}
+        counts["prompt_eval_count"] = sum(outputs["num_input_tokens"].values()) if texts else 0
+        return json_response({"model": asked.model, "embeddings": vectors, **counts})
+
+    async def _pull(self, request: web.Request) -> web.StreamResponse:
+        self._access.check_operator(request.remote)
+        asked = parse(await read_json(request), Named)
+
+        async def statuses() -> AsyncGenerator[Json]:
+            async with aclosing(pull(self._host, asked.reference)) as waits:
+                async for _ in waits:
+                    yield {"status": f"pulling and converting {asked.reference}"}
+            yield {"status": "success"}
+
+        return await self._respond(request, asked, statuses())
+
+    async def _delete(self, request: web.Request) -> web.Response:
+        self._access.check_operator(request.remote)
+        if not (reference := parse(await read_json(request), Named).reference):
+            raise RequestError("`model` is required.", "model")
+        await remove(self._host, reference)
+        return web.Response()
+
+    @asynccontextmanager
+    async def _use(self, asked: Named, task: Task | None) -> AsyncIterator[Lease]:
+        seconds = asked.keep_seconds
+        async with self._host.use(asked.reference, task) as lease:
+            if seconds is not None:
+                lease.instance.keep(seconds)
+            yield lease
+
+    async def _respond(self, request: web.Request, asked: Named, replies: AsyncGenerator[Json]) -> web.StreamResponse:
+        """Each reply is a line; or without streaming, the last is the body."""
+
+        async def lines() -> AsyncGenerator[bytes]:
+            async for reply in replies:
+                yield _line(reply)
+
+        async with aclosing(replies):
+            if asked.stream is False:
+                return json_response([reply async for reply in replies][-1])
+            return await stream_response(
+                request, lines(), lambda failure: _line(self.error_body(failure)), "application/x-ndjson"
+            )
+
+
+def _line(body: Json) -> bytes:
+    return msgspec.json.encode(body) + b"\n"
