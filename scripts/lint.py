@@ -21,7 +21,7 @@ def types_pass() -> bool:
         for source in ("configs", "converters", "graphs"):
             shutil.copytree(ROOT / source, Path(folder, "ovserve", source))
         settings = ("--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache")
-        return passes("mypy", *settings, "ovserve", "scripts", folder=folder)
+        return passes("mypy", *settings, "ovserve", *Path(folder, "scripts").glob("*.py"), folder=folder)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,40 @@
 import os
 import shutil
 import sys
+from contextlib import contextmanager
 
 import huggingface_hub
 import pytest
 
 import ovserve
 import ovserve.graphs.runtime
+from ovserve.converters.tokenizer import converting_tokenizer
 from tests.support.models import SMOL, TOY, TOY_MOE, copy_toy, qwen_template
 
 # Two files are tested at once, and torch's threads would spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # optimum-intel installs it, and a build that doesn't match torch's breaks transformers' imports.
 sys.modules["torchvision"] = None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tokenizers_converted_once(tmp_path_factory):
+    """Most test models share one tokenizer, whose conversion takes longer than all their weights."""
+    converted = {}
+
+    @contextmanager
+    def converting(definition, folder):
+        if definition in converted:
+            yield
+        else:
+            with converting_tokenizer(definition, kept := tmp_path_factory.mktemp("tokenizer")):
+                yield
+            converted[definition] = kept
+        shutil.copytree(converted[definition], folder, dirs_exist_ok=True)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ovserve.converters.text_files.converting_tokenizer", converting)
+        yield
 
 
 @pytest.fixture(scope="session")

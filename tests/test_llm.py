@@ -8,6 +8,7 @@ import pytest
 
 import ovserve
 from ovserve.backends.native import NativeBackend
+from ovserve.engine.events import Prompt
 from ovserve.placement.machine import available_memory
 from ovserve.request import Options
 from ovserve.settings import Settings
@@ -104,7 +105,7 @@ def test_cancelling_frees_a_sequence_by_the_next_step(llm):
         events.append(event)
         cancels.get()()
 
-    cancels.put(engine.submit([5, 6], Options(ignore_eos=True), 0, deliver))
+    cancels.put(engine.submit(Prompt([5, 6]), Options(ignore_eos=True), 0, deliver))
     llm.complete([5], max_tokens=20, ignore_eos=True)
     assert len(events) == 1
     while engine.scheduler.cache.evict():

@@ -48,7 +48,7 @@ def test_gpt2_continues_as_the_reference_does(server, source):
 def test_seeds_limits_and_cancellation(server):
     first, again = ([c.text for c in complete(server, temperature=1.5, seed=3, n=3).choices] for _ in range(2))
     assert (first == again, len(set(first))) == (True, 3)
-    with pytest.raises(openai.BadRequestError, match="`logit_bias` is not supported"):
+    with pytest.raises(openai.BadRequestError, match="`logit_bias` can't be honoured"):
         complete(server, logit_bias={"1": 5})
     with pytest.raises(openai.BadRequestError, match="context holds 1024"):
         complete(server, "word " * 1024)

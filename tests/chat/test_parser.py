@@ -88,7 +88,8 @@ def test_arguments_are_typed_by_the_schema(key, written, value):
     "text",
     [
         "<tool_call><function=f><parameter=text>a</parameter><parameter=count>1</parameter></function></tool_call>",
-        '<tool_call>\n<function="f">\n<parameter= text >\na\n</parameter>\n\n<parameter=count>\n1\n</parameter>\n</tool_call>\n',
+        '<tool_call>\n<function="f">\n<parameter= text >\na\n</parameter>\n\n'
+        "<parameter=count>\n1\n</parameter>\n</tool_call>\n",
         "<function=f>\n<parameter=text>\na\n<parameter=count>\n1\n</function>\n</tool_call>",
         "<tool_call>\n<function=f>\n<parameter=text>\na\n</parameter>\n<parameter=count>\n1",
         '<tool_call>\n{"name": "f", "arguments": {"text": "a", "count": 1}}\n</tool_call>',

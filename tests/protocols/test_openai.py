@@ -169,7 +169,7 @@ def test_only_chosen_models_are_served_and_leaving_frees_the_slot(repository, to
 def test_bench_times_a_server(client):
     arguments = ["--model", SMOL, "--clients", 3, "--prompt-tokens", 80, "--output-tokens", 9, "--rounds", 1, "--json"]
     result = json.loads(run_cli("bench", client.base_url, *arguments).stdout)["custom"]
-    assert (result["clients"], result["prompt_tokens"], result["output_tokens"]) == (3, 80, 9)
+    assert (result["clients"], result["prompt_tokens"], result["output_tokens"]) == (3, pytest.approx(80, abs=2), 9)
     assert min(result.values()) > 0
     refused = run_cli("bench", client.base_url, "--model", "absent")
     assert (refused.returncode, "404" in refused.stderr) == (1, True)

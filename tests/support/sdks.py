@@ -133,7 +133,8 @@ def ask_anthropic(server, case, stream):
         else:
             request["messages"].append({"role": message["role"], "content": blocks})
     request["tools"] = [
-        {"name": f["name"], "description": f["description"], "input_schema": f["parameters"]} for f in functions(case)
+        {"name": f["name"], "description": f.get("description"), "input_schema": f["parameters"]}
+        for f in functions(case)
     ]
     request |= {"thinking": {"type": "enabled", "budget_tokens": 1024}} if thinks(case) else {}
     if stream:
