@@ -14,6 +14,7 @@ from ovserve.graphs.errors import ModelError
 
 _ROOTS = ("model.language_model.", "model.", "")
 _VISION_ROOTS, _VISION = ("model.visual.", "visual."), "vision."
+_FC = "mtp.fc.weight"  # of the embedding and the hidden state, side by side
 
 # A tensor, its shape, and some of its rows.
 _Piece = tuple[str, tuple[int, ...], range]
@@ -31,6 +32,10 @@ class Checkpoint:
         """A fine-tune may keep the tower's config and drop its weights."""
         return self._vision_root is not None
 
+    @property
+    def has_mtp(self) -> bool:
+        return self._model.has_mtp and _FC in self._shards
+
     def check_matrix(self, name: str, rows: int, columns: int) -> None:
         for key, shape, _ in self._pieces(name, rows, columns):
             self._shards.check(key, shape)
@@ -39,7 +44,8 @@ class Checkpoint:
         """A matrix in float32, some rows at a time."""
         pieces = self._pieces(name, rows, columns)
         parts = ((key, shape, part) for key, shape, span in pieces for part in slices(span, columns))
-        return read_ahead(lambda piece: self._shards.read(*piece), parts)
+        first = columns * (name == "mtp.fc_hidden")
+        return read_ahead(lambda piece: self._shards.read(*piece)[:, first : first + columns], parts)
 
     def floats(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         block, _, leaf = name.rpartition(".")
@@ -55,17 +61,19 @@ class Checkpoint:
             return self._shards.read(self._root + name, shape)
         values = self._shards.read(self._key(name), shape)
         # DeltaNet's own norm is the one that is never zero-centred.
-        centred = self._model.zero_centred_norms and leaf.endswith("norm") and not block.endswith("linear_attn")
+        centred = self._model.zero_centred_norms and "norm" in leaf and not block.endswith("linear_attn")
         return values + 1 if centred else values
 
     def _pieces(self, name: str, rows: int, columns: int) -> list[_Piece]:
         block, _, leaf = name.rpartition(".")
+        if name.startswith("mtp.fc_"):
+            return [(_FC, (rows, 2 * columns), range(rows))]
         if self._model.attention.gated and leaf in GATED_HALVES:
             return [(self._key(f"{block}.q_proj"), (2 * rows, columns), span) for span in gated_rows(self._model, leaf)]
         if not (self._model.experts and block.endswith(".experts")):
             return [(self._key(name), (rows, columns), range(rows))]
 
-        count, prefix = self._model.experts.count, self._root + block
+        count, prefix = self._model.experts.count, self._root_of(block) + block
         each = rows // count
         if f"{prefix}.down_proj" not in self._shards:
             return [(f"{prefix}.{expert}.{leaf}.weight", (each, columns), range(each)) for expert in range(count)]
@@ -75,12 +83,15 @@ class Checkpoint:
         starts = range(each * (leaf == "up_proj"), 2 * rows, 2 * each)
         return [(f"{prefix}.gate_up_proj", (count, 2 * each, columns), range(start, start + each)) for start in starts]
 
+    def _root_of(self, name: str) -> str:
+        return "" if name.startswith("mtp.") else self._root
+
     def _key(self, name: str) -> str:
         if name.startswith(_VISION):
             return f"{self._vision_root}{name.removeprefix(_VISION)}{'' if name.endswith('.bias') else '.weight'}"
         if name in ("head", "head_rows") and not self._model.tied:
             return "lm_head.weight"
-        return f"{self._root}{'embed_tokens' if name in ('embeddings', 'head') else name}.weight"
+        return f"{self._root_of(name)}{'embed_tokens' if name in ('embeddings', 'head') else name}.weight"
 
 
 def _fp8_block(source: Source) -> tuple[int, int] | None:

@@ -16,7 +16,7 @@ from ovserve.converters.text_settings import read_image_settings
 from ovserve.converters.writer import StageFile, StreamedWeights, stage_file, table_file, vision_file, write_stage
 from ovserve.graphs.errors import ModelError, format_size
 from ovserve.graphs.families import read_architecture
-from ovserve.graphs.stages import split_layers, stages_of
+from ovserve.graphs.stages import MtpStage, split_layers, stages_of
 
 _ADOPTED = "adopted"
 _OTHER_FILES_BYTES = 32 << 20
@@ -42,7 +42,8 @@ def convert(source: Source, precision: str | None, folder: Path) -> Manifest:
         vision = model.vision if (checkpoint.has_vision if checkpoint else has_vision(source)) else None
         images = read_image_settings(source) if vision else None
         files = [table_file(name, model, weights) for name in dict.fromkeys(["embeddings", rescoring]) if name]
-        files += [stage_file(stage, model, weights) for stage in stages_of(spans)]
+        stages = stages_of(spans) + [MtpStage()] * bool(checkpoint and checkpoint.has_mtp)
+        files += [stage_file(stage, model, weights) for stage in stages]
         _write(files + ([vision_file(vision, model, weights)] if vision and recipe else []), weights, folder)
         if vision and adopting:
             adopt_vision(source, folder)

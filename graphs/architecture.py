@@ -84,6 +84,7 @@ class Architecture(Struct, frozen=True):
     delta_net: DeltaNet | None = None
     experts: Experts | None = None
     vision: Vision | None = None
+    has_mtp: bool = False  # by its config; a fine-tune may lack the weights
     biased: tuple[str, ...] = ()  # the projections that have a bias
     zero_centred_norms: bool = False  # the checkpoint's norms scale by 1 + weight
 

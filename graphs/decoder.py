@@ -1,5 +1,6 @@
 """The decoder that every family shares, written once against `Form`."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 from ovserve.graphs.architecture import Architecture
@@ -7,6 +8,10 @@ from ovserve.graphs.forms.form import DeltaNetWeights, ExpertWeights, Form
 from ovserve.graphs.weights import Weights
 
 T = TypeVar("T")
+MTP = "mtp"
+_MTP_LAYER = f"{MTP}.layers.0"
+# Drafts are chosen among these. A tokenizer numbers its merges by frequency, so they are the commonest.
+FREQUENT_TOKENS = 32_768
 
 
 class Decoder:
@@ -16,37 +21,61 @@ class Decoder:
 
     def layers(self, form: Form[T], hidden: T, indices: range) -> T:
         for index in indices:
-            name = f"layers.{index}"
             mixer = self._attention if self._model.layers[index] == "full_attention" else self._delta_net
-            hidden = mixer(form, hidden, self._norm(form, hidden, f"{name}.input_layernorm"), index)
-            form.end_block()
-            feed_forward = self._experts if self._model.is_sparse(index) else self._mlp
-            x = self._norm(form, hidden, f"{name}.post_attention_layernorm")
-            hidden = feed_forward(form, hidden, x, f"{name}.mlp")
-            form.end_block()
+            hidden = self._layer(form, hidden, f"layers.{index}", index, mixer, sparse=self._model.is_sparse(index))
         return hidden
+
+    def mtp(self, form: Form[T], final: T, embedded: T) -> T:
+        """From a token's final state and the next one's embedding, a final state for that next token."""
+        hidden, sparse = self._mtp_input(form, final, embedded), self._model.experts is not None
+        hidden = self._layer(form, hidden, _MTP_LAYER, len(self._model.layers), self._attention, sparse=sparse)
+        return self._norm(form, hidden, f"{MTP}.norm")
+
+    def mtp_keys(self, form: Form[T], final: T, embedded: T) -> tuple[T, T, int]:
+        """The keys and values alone of the MTP head's layer, and its number."""
+        x = self._norm(form, self._mtp_input(form, final, embedded), f"{_MTP_LAYER}.input_layernorm")
+        return *self._keys_and_values(form, x, f"{_MTP_LAYER}.self_attn"), len(self._model.layers)
 
     def head(self, form: Form[T], hidden: T) -> tuple[T, T]:
         """The final hidden state, and the scores of the vocabulary."""
         final = self._norm(form, hidden, "norm")
         return final, self._project(form, final, "head", self._model.vocabulary, self._model.hidden)
 
-    def _attention(self, form: Form[T], hidden: T, x: T, index: int) -> T:
-        name, shape, width = f"layers.{index}.self_attn", self._model.attention, self._model.hidden
-        query_width, key_width = shape.heads * shape.size, shape.key_heads * shape.size
+    def _layer(self, form: Form[T], hidden: T, name: str, index: int, mixer: Callable[..., T], *, sparse: bool) -> T:
+        hidden = mixer(form, hidden, self._norm(form, hidden, f"{name}.input_layernorm"), name, index)
+        form.end_block()
+        x = self._norm(form, hidden, f"{name}.post_attention_layernorm")
+        hidden = (self._experts if sparse else self._mlp)(form, hidden, x, f"{name}.mlp")
+        form.end_block()
+        return hidden
+
+    def _mtp_input(self, form: Form[T], final: T, embedded: T) -> T:
+        """The checkpoint has one product of the two side by side, which is stored as two."""
+        width = self._model.hidden
+        state = self._norm(form, final, f"{MTP}.pre_fc_norm_hidden")
+        token = self._norm(form, embedded, f"{MTP}.pre_fc_norm_embedding")
+        hidden = self._project(form, state, f"{MTP}.fc_hidden", width, width, form.cleared(final))
+        return self._project(form, token, f"{MTP}.fc_embedding", width, width, hidden)
+
+    def _keys_and_values(self, form: Form[T], x: T, name: str) -> tuple[T, T]:
+        shape, width = self._model.attention, self._model.hidden
+        keys = self._project(form, x, f"{name}.k_proj", shape.key_heads * shape.size, width)
+        values = self._project(form, x, f"{name}.v_proj", shape.key_heads * shape.size, width)
+        return form.rotate(self._norm(form, keys, f"{name}.k_norm", shape.size) if shape.normalised else keys), values
+
+    def _attention(self, form: Form[T], hidden: T, x: T, layer: str, index: int) -> T:
+        name, shape, width = f"{layer}.self_attn", self._model.attention, self._model.hidden
+        query_width = shape.heads * shape.size
         queries = self._project(form, x, f"{name}.q_proj", query_width, width)
-        keys = self._project(form, x, f"{name}.k_proj", key_width, width)
-        values = self._project(form, x, f"{name}.v_proj", key_width, width)
         if shape.normalised:
             queries = self._norm(form, queries, f"{name}.q_norm", shape.size)
-            keys = self._norm(form, keys, f"{name}.k_norm", shape.size)
-        mixed = form.attention(form.rotate(queries), form.rotate(keys), values, index)
+        mixed = form.attention(form.rotate(queries), *self._keys_and_values(form, x, name), index)
         if shape.gated:
             mixed = form.gate(mixed, self._project(form, x, f"{name}.output_gate", query_width, width), silu=False)
         return self._project(form, mixed, f"{name}.o_proj", width, query_width, hidden)
 
-    def _delta_net(self, form: Form[T], hidden: T, x: T, index: int) -> T:
-        name, shape, width = f"layers.{index}.linear_attn", self._model.delta_net, self._model.hidden
+    def _delta_net(self, form: Form[T], hidden: T, x: T, layer: str, index: int) -> T:
+        name, shape, width = f"{layer}.linear_attn", self._model.delta_net, self._model.hidden
         assert shape is not None
         mixed = form.delta_net(
             self._project(form, x, f"{name}.in_proj_qkv", shape.channels, width),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from ovserve.graphs.architecture import Architecture
-from ovserve.graphs.decoder import Decoder
+from ovserve.graphs.decoder import MTP, Decoder
 from ovserve.graphs.forms.form import Form
 from ovserve.graphs.weights import Matrix, Tensor, Weights
 
@@ -36,6 +36,17 @@ class Stage:
         recorder = Recorder(weights)
         self.build(model, recorder, cast(Form[None], _NoForm()), None)
         return recorder.asked
+
+
+class MtpStage(Stage):
+    """The MTP head. Its `hidden` is the model's final state."""
+
+    @property
+    def name(self) -> str:
+        return MTP
+
+    def build(self, model: Architecture, weights: Weights, form: Form[T], hidden: T) -> dict[str, T]:
+        return {"final": Decoder(model, weights).mtp(form, hidden, cast(Any, form).embedded)}
 
 
 def split_layers(model: Architecture) -> list[tuple[int, int]]:

@@ -87,6 +87,15 @@ class Matrix:
     def groups(self) -> int:
         return self.scales.shape[1] if self.scales else 1
 
+    def first_rows(self, count: int) -> "Matrix":
+        def cut(part: Tensor) -> Tensor:
+            outline = part.reshaped(count, part.shape[1])
+            return replace(outline, data=part.values.reshape(-1).view(np.uint8)[: outline.nbytes])
+
+        return Matrix(
+            cut(self.values), self.scales and cut(self.scales), self.zeros and cut(self.zeros), self.input_scales
+        )
+
     def decompress(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """The chosen rows in float32."""
         values = self.values.unpacked(rows).astype(np.float32)

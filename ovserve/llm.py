@@ -38,6 +38,7 @@ class _Handle:
         engine: EngineName = "auto",
         cache_limit: int | str | None = None,
         prefix_cache: bool = True,
+        speculation: bool = True,
         image_pixels: int = Settings.image_pixels,
     ) -> None:
         """Load `model`: a name in the repository, or a Hugging Face id or a folder, which is pulled if need be."""
@@ -52,6 +53,7 @@ class _Handle:
             engine,
             cache_limit=caches,
             prefix_cache=prefix_cache,
+            speculation=speculation,
             image_pixels=image_pixels,
         )
         backend = open_backend(Repository(repo).resolve(str(model), engine), settings)

@@ -38,6 +38,7 @@ class Settings:
     step_tokens: int = 256
     max_tokens: int | None = None  # the longest reply
     prefix_cache: bool = True
+    speculation: bool = True
     image_pixels: int = 2**21  # a larger image is scaled down
     media_hosts: tuple[str, ...] = ()  # where images may be fetched from
     media_folder: str | None = None

@@ -19,6 +19,7 @@ class _Config(DecoderConfig, kw_only=True):
     linear_value_head_dim: Size
     linear_conv_kernel_dim: Size
     partial_rotary_factor: float = 0.25
+    mtp_num_hidden_layers: int = 0
 
 
 class _VisionConfig(Struct):
@@ -53,6 +54,7 @@ def read(config: dict[str, Any]) -> Architecture:
             text.linear_value_head_dim,
             text.linear_conv_kernel_dim,
         ),
+        has_mtp=text.mtp_num_hidden_layers > 0,
         zero_centred_norms=True,
     )
 

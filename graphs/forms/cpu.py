@@ -16,10 +16,14 @@ from ovserve.graphs.kernels.program import Argument, Program
 from ovserve.graphs.weights import Matrix, Tensor
 
 _INDEX_ARRAYS = ("begins", "past", "blocks", "rows", "row_begins", "intervals", "picked")
+KeyCaches = dict[int, tuple[np.ndarray, np.ndarray]]  # keys and values, by layer
 
 
 class CpuForm:
-    def __init__(self, architecture: Architecture, capacity: Capacity, workspace: Workspace) -> None:
+    def __init__(
+        self, architecture: Architecture, capacity: Capacity, workspace: Workspace, key_caches: KeyCaches | None = None
+    ) -> None:
+        """Two programs of one layer share its `key_caches`."""
         self._model, self._capacity, self._workspace = architecture, capacity, workspace
         self._isa, self._threads = workspace.isa, workspace.team.threads
         self._buffer, self._activation = workspace.buffer, workspace.activation
@@ -37,9 +41,14 @@ class CpuForm:
         self._tiles = reserve((capacity.step_tokens, attention.TILE_FIELDS), np.int32)
         self._cos, self._sin = reserve((2, capacity.step_tokens, len(architecture.attention.frequencies)), np.float32)
         self._group = architecture.attention.heads // architecture.attention.key_heads
-        self.block_caches: list[np.ndarray] = []  # each has an entry for each block
+        self.key_caches: KeyCaches = {} if key_caches is None else key_caches
         self.row_caches: list[np.ndarray] = []
         self.hidden = self._activation(architecture.hidden, self._tokens, "residual")
+        self.embedded = self._activation(architecture.hidden, self._tokens, "embedded")  # the MTP head's other input
+
+    @property
+    def block_caches(self) -> list[np.ndarray]:
+        return [cache for pair in self.key_caches.values() for cache in pair]
 
     def feed(self, batch: Batch, hidden: np.ndarray) -> None:
         """Set the program's inputs for one step."""
@@ -89,6 +98,10 @@ class CpuForm:
         self._experts.add(x, logits, weights, residual)
         return residual
 
+    def cleared(self, residual: Activation) -> Activation:
+        self.program.add(rowwise.clear(), residual.rows.count, 1, residual.buffer, residual.stride)
+        return residual
+
     def end_block(self) -> None:
         self._workspace.release()
 
@@ -113,20 +126,25 @@ class CpuForm:
         self.program.add(function, x.rows.count, 1, x.buffer, x.stride, gates.buffer, gates.stride, x.width)
         return x
 
+    def remember(self, keys: Activation, values: Activation, layer: int) -> None:
+        heads, size, blocks = self._model.attention.key_heads, self._model.attention.size, self._capacity.blocks
+        if layer not in self.key_caches:
+            self.key_caches[layer] = (
+                reserve((blocks, heads, size, BLOCK_TOKENS), self._kv_type),
+                reserve((blocks, heads, BLOCK_TOKENS, attention.padded_size(size)), self._kv_type),
+            )
+        store, paging = attention.store(size, self._kv_type.itemsize), (self._tiles, self._indices["blocks"], heads)
+        new = keys.buffer, values.buffer, keys.stride
+        self.program.add(store, self._tile_count, heads, *paging, *new, *self.key_caches[layer])
+
     def attention(self, queries: Activation, keys: Activation, values: Activation, layer: int) -> Activation:
+        self.remember(keys, values, layer)
         heads, size, group = self._model.attention.key_heads, self._model.attention.size, self._group
-        blocks, float_size = self._capacity.blocks, self._kv_type.itemsize
-        caches = (
-            reserve((blocks, heads, size, BLOCK_TOKENS), self._kv_type),
-            reserve((blocks, heads, BLOCK_TOKENS, attention.padded_size(size)), self._kv_type),
-        )
-        self.block_caches += caches
+        caches, float_size = self.key_caches[layer], self._kv_type.itemsize
         jobs = self._capacity.step_tokens * heads + self._threads
         partials = self._buffer((jobs, *attention.partial_shape(group, size)), np.float32)
         paging, rows = (self._tiles, self._indices["blocks"], heads), (queries.buffer, queries.stride)
 
-        store = attention.store(size, float_size)
-        self.program.add(store, self._tile_count, heads, *paging, keys.buffer, values.buffer, keys.stride, *caches)
         attend = attention.attend(self._isa.name, size, group, float_size)
         self.program.add(attend, self._shares, heads, *paging, self._splits, *rows, *caches, partials)
         merge = attention.merge(size, group)

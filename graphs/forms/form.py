@@ -35,6 +35,9 @@ class Form(Protocol[T]):
     def experts(self, x: T, logits: T, weights: ExpertWeights, residual: T) -> T:
         """Add the mixture of the experts that the router's logits choose to the residual stream."""
 
+    def cleared(self, residual: T) -> T | None:
+        """The residual stream, to be started again from nothing."""
+
     def end_block(self) -> None:
         """Of the activations so far, only the residual stream is used again."""
 

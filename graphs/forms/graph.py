@@ -50,6 +50,10 @@ class GraphForm(ABC):
             self._inputs[name].output(0).set_names({name})
         return self._inputs[name].output(0)
 
+    @property
+    def embedded(self) -> ov.Output:
+        return self.input("embedded", [-1, self._model.hidden])
+
     def hidden(self) -> ov.Output:
         return self.input("hidden", [-1, self._model.hidden])
 
@@ -71,6 +75,9 @@ class GraphForm(ABC):
         if shape.renormalise:
             mixture = ops.divide(mixture, ops.reduce_sum(mixture, ints(-1), True))
         return ops.add(residual, self._mix_experts(x, probabilities, mixture, chosen, weights)).output(0)
+
+    def cleared(self, residual: ov.Output) -> ov.Output | None:
+        return None
 
     def end_block(self) -> None:  # noqa: B027
         """OpenVINO works out the lifetimes itself."""

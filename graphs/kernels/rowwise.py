@@ -98,3 +98,12 @@ def gather() -> Kernel:
             copy(at(x, rows[row] * stride), at(out, row * stride), stride)
 
     return kernel(gather)
+
+
+@cache
+def clear() -> Kernel:
+    def clear(first: int, last: int, _scratch: Bytes, x: Floats, stride: int) -> None:
+        for i in range(first * stride, last * stride):
+            x[i] = 0
+
+    return kernel(clear)

@@ -36,6 +36,7 @@ def add_load_options(parser: argparse.ArgumentParser) -> None:
     add("--cache-limit", type=size, metavar="SIZE", help="for each model's caches (default: what memory allows)")
     add("--max-sequences", type=within(1), metavar="N", help="at once (default: 64)")
     add("--prefix-cache", action=argparse.BooleanOptionalAction, help="reuse earlier prompts' work (the default)")
+    add("--speculation", action=argparse.BooleanOptionalAction, help="draft tokens where that pays (the default)")
     add("--image-pixels", type=within(1), metavar="N", help="larger images are scaled down (default: 2097152)")
     add_memory_options(parser)
 

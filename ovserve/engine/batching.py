@@ -17,7 +17,7 @@ def build_batch(chunks: list[Chunk]) -> Batch:
         positions[:, begin : begin + chunk.count] = chunk.sequence.positions(chunk.start, chunk.end)
     rows = [chunk.rows or (chunk.sequence.row if chunk.start else ZERO_ROW, chunk.sequence.row) for chunk in chunks]
     return Batch(
-        tokens=_joined(chunk.sequence.tokens[chunk.start : chunk.end] for chunk in chunks),
+        tokens=_joined(chunk.tokens for chunk in chunks),
         positions=positions,
         begins=begins,
         past=_array(chunk.start for chunk in chunks),
@@ -26,7 +26,9 @@ def build_batch(chunks: list[Chunk]) -> Batch:
         rows=_joined(rows),
         row_begins=_offsets(map(len, rows)),
         intervals=_array(chunk.interval for chunk in chunks),
-        picked=_array(end - 1 for end, chunk in zip(begins[1:], chunks, strict=True) if chunk.completes),
+        picked=_joined(
+            range(end - 1 - c.drafts, end) for end, c in zip(begins[1:].tolist(), chunks, strict=True) if c.completes
+        ),
     )
 
 

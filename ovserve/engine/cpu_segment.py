@@ -19,6 +19,10 @@ class CpuSegment:
             weights.release()
         form.end_block()
 
+    @property
+    def residual(self) -> np.ndarray:
+        return self._form.hidden.values
+
     def forward(self, batch: Batch, hidden: np.ndarray) -> tuple[np.ndarray, ...]:
         self._form.feed(batch, hidden)
         self._form.program.run()

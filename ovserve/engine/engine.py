@@ -1,6 +1,7 @@
 """Our own engine: each step schedules, runs the model and samples."""
 
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from ovserve.engine.batching import build_batch
 from ovserve.engine.events import Cancel, Deliver, Image, Prompt, Sampled
@@ -18,6 +20,8 @@ from ovserve.engine.runner import Runner
 from ovserve.engine.sampler import Sampler
 from ovserve.engine.scheduler import Scheduler
 from ovserve.engine.sequence import Chunk, Sequence
+from ovserve.engine.speculation.speculator import Speculator
+from ovserve.engine.status import Status
 from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import EngineError, RequestError
 from ovserve.graphs.batch import Batch, Capacity
@@ -54,6 +58,7 @@ class Engine(StepLoop):
         self._rescoring = stored.table(rescoring) if rescoring else None
         self._grammars, self._images = Grammars(stored.folder, self._vocabulary), ImageEncoder(stored, settings)
         self._jobs: dict[Sequence, _Job] = {}
+        self.speculator = Speculator(runner.mtp, recurrent=capacity.row_bytes > 0) if settings.speculation else None
         self._stalled = False  # every job waits for a chore
         super().__init__()
 
@@ -70,7 +75,7 @@ class Engine(StepLoop):
 
     def close(self) -> None:
         super().close()
-        for name in ("_runner", "_images"):  # an unfinished stream may still refer to the engine
+        for name in ("_runner", "_images", "speculator"):  # an unfinished stream may still refer to the engine
             vars(self).pop(name, None)
 
     def _add(self, sequence: Sequence, job: _Job, prompt: Prompt) -> None:
@@ -97,6 +102,14 @@ class Engine(StepLoop):
         self._jobs[sequence].chore = chore
         chore.add_done_callback(lambda _: self._between_steps(finish))
 
+    def status(self) -> Status:
+        speculator = self.speculator
+        return (
+            replace(super().status(), drafted=speculator.drafted, accepted=speculator.accepted)
+            if speculator
+            else super().status()
+        )
+
     @property
     def _busy(self) -> bool:
         return bool(self._jobs) and not self._stalled
@@ -107,26 +120,59 @@ class Engine(StepLoop):
         return len(running), len(self._jobs) - len(running), len(blocks) / max(1, self._capacity.blocks)
 
     def _step(self) -> None:
-        step = self.scheduler.schedule()
+        step = self.scheduler.schedule(self._plan_drafts)
         self._runner.rearrange(step.copies, *step.released)
+        if self._runner.mtp:
+            self._runner.mtp.rearrange(step.copies, step.released[0])
         for sequence in self.scheduler.running:
             # Only now is it known which images the prefix cache spares.
             if sequence.unencoded and (image := sequence.next_unencoded) and not self._jobs[sequence].chore:
                 self._await(sequence, self._images.encode(image), partial(self._encoded, sequence, image))
-        if not step.chunks:
-            self._stalled = True
-            return
-        batch = build_batch(step.chunks)
-        hidden, scores = self._runner.forward(batch, self._embed(batch, step.chunks))
-        # Slicing off the padding rows is what keeps them from being sampled.
-        rows = zip(scores[:, : self._vocabulary.size], hidden, strict=True)
-        completed = [chunk.sequence for chunk in step.chunks if chunk.completes]
-        events = [
-            (self._jobs[sequence], self._advance(sequence, *row)) for sequence, row in zip(completed, rows, strict=True)
-        ]
+        self._stalled = not step.chunks
+        if step.chunks:
+            self._compute(step.chunks)
+
+    def _plan_drafts(self, sequences: list[Sequence]) -> dict[Sequence, int]:
+        room = {sequence: self._jobs[sequence].final_length - len(sequence.tokens) - 1 for sequence in sequences}
+        return self.speculator.plan(room) if self.speculator else {}
+
+    def _compute(self, chunks: list[Chunk]) -> None:
+        if self.speculator:
+            self.speculator.draft(chunks)
+        started, batch = time.perf_counter(), build_batch(chunks)
+        hidden, scores = self._runner.forward(batch, self._embed(batch, chunks))
+        seconds, drafts, row = time.perf_counter() - started, sum(chunk.drafts for chunk in chunks), 0
+        events: dict[Sequence, list[Sampled | EngineError]] = {}
+        for chunk in chunks:
+            if chunk.completes:
+                # Slicing off the padding columns is what keeps them from being sampled.
+                events[chunk.sequence] = self._sample(chunk, scores[row:, : self._vocabulary.size], hidden[row:])
+                row += 1 + chunk.drafts
+        ended = {
+            sequence for sequence, (*_, last) in events.items() if not isinstance(last, Sampled) or last.finish_reason
+        }
+        if self.speculator:
+            self.speculator.observe(chunks, self._runner.residual if self._runner.mtp else None, ended)
+            if len(batch.tokens) == len(events) + drafts:
+                self.speculator.pacer.timed_step(len(chunks), drafts, seconds)
         # Readers wake only now, so that they don't take the GIL in turns with the sampling.
-        for job, event in events:
-            job.deliver(event)
+        for sequence, own in events.items():
+            deliver = self._jobs[sequence].deliver
+            if sequence in ended:
+                self._end(sequence)
+            for event in own:
+                deliver(event)
+
+    def _sample(self, chunk: Chunk, scores: np.ndarray, hidden: np.ndarray) -> list[Sampled | EngineError]:
+        """A draft stands if it is the token that is drawn, and then the scores after it can be drawn from too."""
+        events = [self._advance(chunk.sequence, scores[0], hidden[0])]
+        for row, draft in enumerate(chunk.sequence.drafts[: chunk.drafts], 1):
+            if not isinstance(last := events[-1], Sampled) or last.finish_reason or last.choice.token != draft:
+                break
+            events.append(self._advance(chunk.sequence, scores[row], hidden[row]))
+        if chunk.drafts:
+            self.scheduler.settle(chunk, len(events) - 1)
+        return events
 
     def _encoded(self, sequence: Sequence, image: Image, features: np.ndarray) -> None:
         self._jobs[sequence].features[image.digest] = features
@@ -151,18 +197,19 @@ class Engine(StepLoop):
                 job.guide.consume(choice.token)
         except Exception as error:
             logger.exception("Sampling failed")
-            self._end(sequence)
+            sequence.tokens.append(0)  # every computed token has a next
             return EngineError(str(error))
         sequence.tokens.append(choice.token)
         if choice.token not in job.end_tokens and len(sequence.tokens) < job.final_length:
             return Sampled(choice, None, sequence.cached or 0)
-        self._end(sequence)
         return Sampled(choice, "stop" if choice.token in job.end_tokens else "length", sequence.cached or 0)
 
     def _end(self, sequence: Sequence) -> None:
         if job := self._jobs.pop(sequence, None):
             self.scheduler.remove(sequence)
             self._stalled = False
+            if self.speculator:
+                self.speculator.forget(sequence)
             if job.chore:
                 job.chore.cancel()
 

@@ -1,11 +1,15 @@
 """A loaded model, as a chain of segments: runs of stages on one device."""
 
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 import numpy as np
 
 from ovserve.graphs.batch import Batch
 from ovserve.graphs.kernels.memory import release
+
+if TYPE_CHECKING:
+    from ovserve.engine.cpu_segment import CpuSegment
+    from ovserve.engine.speculation.mtp import MtpHead
 
 
 class Segment(Protocol):
@@ -22,8 +26,13 @@ class Segment(Protocol):
 
 
 class Runner:
-    def __init__(self, segments: list[Segment]) -> None:
-        self.segments = segments
+    def __init__(self, segments: list[Segment], mtp: "MtpHead | None" = None) -> None:
+        self.segments, self.mtp = segments, mtp
+
+    @property
+    def residual(self) -> np.ndarray:
+        """That of every token of the last step, before the head. Only the CPU's kernels keep it."""
+        return cast("CpuSegment", self.segments[-1]).residual
 
     def forward(self, batch: Batch, embeddings: np.ndarray) -> tuple[np.ndarray, ...]:
         outputs: tuple[np.ndarray, ...] = (embeddings,)

@@ -1,6 +1,7 @@
 """Decides which tokens each step computes, who holds which blocks and rows, and what is kept. It sees no tensors."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ovserve.engine.prefix_cache import Match, PrefixCache, common_length
@@ -47,8 +48,8 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def schedule(self) -> Step:
-        """The next step. It counts as computed from here on."""
+    def schedule(self, plan_drafts: Callable[[list[Sequence]], dict[Sequence, int]] | None = None) -> Step:
+        """The next step. It counts as computed from here on, but one that has drafts must then be settled."""
         self._grow()
         self._admit()
         counts = {sequence: 1 for sequence in self.running if sequence.pending == 1}
@@ -58,9 +59,34 @@ class Scheduler:
         in_use = [sequence.saved_row for sequence in counts if sequence.saved_row is not None]
         chunks = [self._advance(sequence, count) for sequence, count in counts.items()]
         in_use += [chunk.rows[1] for chunk in chunks if chunk.interval]
+        # A step that has prompts in it has no arithmetic to spare.
+        if plan_drafts and chunks and all(chunk.count == 1 and chunk.completes for chunk in chunks):
+            wanted = plan_drafts(list(counts))
+            for index, chunk in enumerate(chunks):
+                if count := min(wanted.get(chunk.sequence, 0), budget):
+                    chunks[index] = self._with_drafts(chunk, count)
+                    budget -= count
         copies, self._copies, released = self._copies, [], self.space.trim()
         self.space.rows.drop(in_use)
         return Step(copies, released, chunks)
+
+    def settle(self, chunk: Chunk, accepted: int) -> None:
+        """Keeps the state after the last draft that stood. The keys of the others will be written over."""
+        sequence, rows = chunk.sequence, list(chunk.rows[1:])
+        sequence.computed += accepted
+        if self._recurrent:
+            sequence.row = rows.pop(accepted)
+            self.space.rows.drop(rows)
+
+    def _with_drafts(self, chunk: Chunk, count: int) -> Chunk:
+        """No sequence is put out for them."""
+        sequence, rows = chunk.sequence, count * self._recurrent
+        blocks = max(0, blocks_for(chunk.end + count) - len(sequence.blocks))
+        if chunk.rows[1] != sequence.row or not self._make_room(blocks, rows):
+            return chunk
+        sequence.blocks += [self.space.blocks.take() for _ in range(blocks)]
+        spare = tuple(self.space.rows.take() for _ in range(rows))
+        return Chunk(sequence, chunk.start, 1 + count, chunk.rows + spare, int(self._recurrent), count)
 
     def _grow(self) -> None:
         """When blocks run out, the youngest sequence gives up its own and is computed again later."""

@@ -15,6 +15,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     row: int = ZERO_ROW
     saved_row: int | None = None  # a row of the prefix cache, if its state is there and not yet in its own
+    drafts: list[int] = field(default_factory=list)  # guesses at the tokens after its last, for this step
 
     images: tuple[Image, ...] = ()
     unencoded: list[Image] = field(default_factory=list)
@@ -72,15 +73,20 @@ class Chunk:
     count: int
     rows: tuple[int, ...] = ()  # as `Batch` has them; by default the sequence's own
     interval: int = 0
+    drafts: int = 0  # how many of its tokens are guesses
 
     @property
     def end(self) -> int:
         return self.start + self.count
 
     @property
+    def tokens(self) -> list[int]:
+        return self.sequence.tokens[self.start : self.end] + self.sequence.drafts[: self.drafts]
+
+    @property
     def completes(self) -> bool:
         """Whether it reaches the last token, so that the next can be sampled."""
-        return self.end == len(self.sequence.tokens)
+        return self.end >= len(self.sequence.tokens)
 
 
 def _image_positions(length: int, images: tuple[Image, ...]) -> np.ndarray:

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from ovserve.converters.manifest import CONFIG, read_manifest
+from ovserve.graphs.decoder import MTP
 from ovserve.graphs.families import read_architecture
 from ovserve.graphs.stages import stages_of
 from ovserve.graphs.stored_weights import StoredWeights
@@ -17,6 +18,7 @@ class StoredModel:
         self.manifest.check_files(folder)
         self.architecture = read_architecture(json.loads((folder / CONFIG).read_bytes()))
         self.stages = stages_of(self.manifest.layer_stages)
+        self.has_mtp = f"{MTP}.xml" in self.manifest.files
         self._weights: dict[str, StoredWeights] = {}
 
     def weights(self, name: str) -> StoredWeights:

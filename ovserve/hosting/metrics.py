@@ -92,9 +92,19 @@ _GAUGES = (
     ("cache_usage_ratio", "The share of the KV cache that running sequences hold"),
     ("worker_memory_bytes", "RAM that the worker holds, without mapped weights"),
     ("granted_memory_bytes", "RAM that is set aside for the worker"),
+    ("drafted_tokens", "Drafts that have been checked since the worker started"),
+    ("accepted_tokens", "Those of them that stood"),
 )
 
 
 def _readings(instance: Instance) -> tuple[float, ...]:
     status = instance.worker.status
-    return instance.ready, status.running, status.cache_usage, instance.held, instance.needs.most_ram
+    return (
+        instance.ready,
+        status.running,
+        status.cache_usage,
+        instance.held,
+        instance.needs.most_ram,
+        status.drafted,
+        status.accepted,
+    )

@@ -3,6 +3,7 @@
 from ovserve.engine.cpu_segment import CpuSegment
 from ovserve.engine.paged_segment import CompiledStage, PagedSegment, Target
 from ovserve.engine.runner import Segment
+from ovserve.engine.speculation.mtp import MtpHead
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.batch import Capacity
 from ovserve.graphs.forms.cpu_buffers import Workspace
@@ -15,6 +16,9 @@ class Host:
         self._stored, self._target = stored, Target("CPU", exact, threads=threads)
         isa = best_isa()
         self._workspace = isa and Workspace(isa, threads, exact=exact)
+
+    def mtp_head(self, capacity: Capacity) -> MtpHead | None:
+        return MtpHead(self._stored, capacity, self._workspace) if self._workspace else None
 
     def segment(self, stages: list[Stage], capacity: Capacity) -> Segment:
         if self._workspace:

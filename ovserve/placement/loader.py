@@ -124,7 +124,7 @@ class Loader:
                 )
             else:
                 segments.append(host.segment([self._stages[stage.name] for stage in planned], plan.capacity))
-        return Runner(segments)
+        return Runner(segments, host.mtp_head(plan.capacity) if plan.mtp else None)
 
     def _compile(self, planned: StagePlan) -> CompiledStage:
         assert self.planner.gpu

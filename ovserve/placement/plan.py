@@ -38,6 +38,7 @@ class Plan(Struct, frozen=True):
     working_context: int
     clients: int  # at once
     cache_tokens: int  # shared by the clients
+    mtp: bool  # the MTP head is loaded, to draft tokens
 
     @property
     def uses_gpu(self) -> bool:

@@ -31,6 +31,7 @@ _SHORTEST_CONTEXT = 512
 _WORKING_CONTEXT = 32_768
 # The most that the prefix cache may add to what the clients need: saved states, and whole contexts.
 _SAVED_ROWS, _SAVED_CONTEXTS = 128, 8
+_DRAFT_ROWS = 16
 
 
 @dataclass
@@ -81,7 +82,9 @@ class Planner:
         stages = [self._describe(stage, reasons[stage.stage.name], on_gpu) for stage in self.size.stages]
         memories = self._memories(host, device, stages, capacity, working)
         gpu = self.gpu.name if self.gpu else None
-        return Plan(gpu, stages, memories, capacity, context, working, capacity.sequences, cache_tokens)
+        return Plan(
+            gpu, stages, memories, capacity, context, working, capacity.sequences, cache_tokens, self._drafts(on_gpu)
+        )
 
     def _place(self) -> dict[str, str | None]:
         """Stages fill the GPU in order. Each that stays on the CPU gets its reason."""
@@ -130,7 +133,13 @@ class Planner:
                 device += _Load(stage.dense + stage.experts + self._scratch(stage, tokens), 0, block, row)
             else:
                 host += _Load(stage.dense, stage.experts, block, stage.delta_layers * self.size.row_bytes(4))
+        if self.size.mtp and self._drafts(on_gpu):
+            host += _Load(self.size.mtp.dense, self.size.mtp.experts, self.size.block_bytes(self._kv_size))
         return host, device
+
+    def _drafts(self, on_gpu: set[str]) -> bool:
+        """The MTP head runs on the CPU, which would hold a GPU back."""
+        return bool(self.size.mtp and self.settings.speculation and not on_gpu)
 
     def _capacity(self, in_ram: _Load, device: _Load, on_gpu: set[str]) -> Capacity:
         # Mapped weights keep their room if they can, as a model that must be read from disk is slow.
@@ -157,7 +166,8 @@ class Planner:
         # On the CPU, saved states and blocks draw on the same bytes as they are needed. A GPU's are allocated whole.
         caching, on_device = self.settings.prefix_cache, bool(on_gpu)
         room_for = [spare // load.row // (2 if on_device else 1) for load, spare in spares if load.row]
-        saved = min(_SAVED_ROWS, most_rows - sequences, *room_for) if caching and room_for else 0
+        wanted_rows = _SAVED_ROWS if caching else _DRAFT_ROWS * self.settings.speculation
+        saved = min(wanted_rows, most_rows - sequences, *room_for) if room_for else 0
         more = [(spare - saved * on_device * load.row) // load.block for load, spare in spares if load.block]
         wanted_blocks = (sequences + _SAVED_CONTEXTS * caching) * blocks_each
         blocks = int(min(most_blocks, wanted_blocks, *(math.ceil(least / BLOCK_TOKENS) + n for n in more)))

@@ -1,7 +1,7 @@
 """The bytes of each stage, from a stored model or from a config and a recipe alone."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ovserve.converters.manifest import CONFIG
 from ovserve.converters.recipe import DEFAULT_PRECISION, RecipeOutline, load_recipe
@@ -9,8 +9,9 @@ from ovserve.converters.source import Source
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.batch import BLOCK_TOKENS
+from ovserve.graphs.decoder import FREQUENT_TOKENS, MTP
 from ovserve.graphs.families import read_architecture
-from ovserve.graphs.stages import Stage, split_layers, stages_of
+from ovserve.graphs.stages import MtpStage, Stage, split_layers, stages_of
 from ovserve.graphs.weights import Matrix, Weights
 
 # The smallest group that the GPU's fused experts take.
@@ -34,6 +35,7 @@ class ModelSize:
     model: Architecture
     stages: list[StageSize]
     tables: int  # embeddings, which always stay in their mapped files
+    mtp: StageSize | None = None  # with its copy of the commonest tokens' rows
 
     def vision_bytes(self, pixels: int) -> int:
         """What the first image adds: the tower's weights as OpenVINO holds them, and its activations."""
@@ -53,24 +55,35 @@ class ModelSize:
 
 
 def measure_stored(stored: StoredModel) -> ModelSize:
-    return _measure(stored.architecture, stored.stages, stored.manifest.rescoring_stage, stored.weights)
+    return _measure(
+        stored.architecture, stored.stages, stored.manifest.rescoring_stage, stored.weights, mtp=stored.has_mtp
+    )
 
 
 def measure_source(source: Source, precision: str | None) -> ModelSize:
     """Only config.json is read."""
     model, recipe = read_architecture(source.read_json(CONFIG)), load_recipe(precision or DEFAULT_PRECISION)
     return _measure(
-        model, stages_of(split_layers(model)), recipe.rescoring_stage(model), lambda _: RecipeOutline(recipe)
+        model,
+        stages_of(split_layers(model)),
+        recipe.rescoring_stage(model),
+        lambda _: RecipeOutline(recipe),
+        mtp=model.has_mtp,
     )
 
 
 def _measure(
-    model: Architecture, stages: list[Stage], rescoring: str | None, weights: Callable[[str], Weights]
+    model: Architecture, stages: list[Stage], rescoring: str | None, weights: Callable[[str], Weights], *, mtp: bool
 ) -> ModelSize:
     """`weights` gives those of a stage or a table by its name."""
     rows = [weights(name).matrix(name, model.vocabulary, model.hidden) for name in {"embeddings", rescoring} if name]
     sizes = [_measure_stage(model, stage, weights(stage.name)) for stage in stages]
-    return ModelSize(model, sizes, sum(part.nbytes for table in rows for part in table.parts))
+    tables = sum(part.nbytes for table in rows for part in table.parts)
+    if not mtp:
+        return ModelSize(model, sizes, tables)
+    head = _measure_stage(model, MtpStage(), weights(MTP))
+    frequent = sizes[-1].dense * min(FREQUENT_TOKENS, model.vocabulary) // model.vocabulary
+    return ModelSize(model, sizes, tables, replace(head, dense=head.dense + frequent))
 
 
 def _measure_stage(model: Architecture, stage: Stage, weights: Weights) -> StageSize:

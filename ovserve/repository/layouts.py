@@ -79,7 +79,7 @@ def recognise(path: Path) -> Kind | None:
     if CONFIG in files and any(name.endswith(".safetensors") for name in files):  # a checkpoint, to be pulled
         return None
     if "layers_000.xml" in models or (
-        MANIFEST in files and models <= {"embeddings.xml", "head.xml", "head_rows.xml", "vision.xml"}
+        MANIFEST in files and models <= {"embeddings.xml", "head.xml", "head_rows.xml", "vision.xml", "mtp.xml"}
     ):
         return "converted"
     if CONFIG in files and models & _EXPORTS:

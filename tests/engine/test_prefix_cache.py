@@ -78,7 +78,9 @@ def test_a_salt_keeps_tenants_apart_and_replies_share_their_prompt(llm):
 def test_images_of_one_size_never_share_an_entry(qwen_llm):
     def look(colour):
         reply = qwen_llm.chat(
-            user([image_part(colors=[colour]), {"type": "text", "text": "What is this?"}]), temperature=0
+            user([image_part(colors=[colour]), {"type": "text", "text": "What is this?"}]),
+            temperature=0,
+            cache_salt="colours",
         )
         return reply.text, reply.usage.cached_tokens > 10
 

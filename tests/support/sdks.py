@@ -44,11 +44,12 @@ def thinks(case):
     return case["request"]["chat_template_kwargs"]["enable_thinking"]
 
 
+def with_images(messages):
+    return [m | {"content": [image_part(**p) if p["type"] == "image" else p for p in parts(m)]} for m in messages]
+
+
 def ask_chat(server, case, stream):
-    messages = [
-        m | {"content": [image_part(**p) if p["type"] == "image" else p for p in parts(m)]}
-        for m in case["request"]["messages"]
-    ]
+    messages = with_images(case["request"]["messages"])
     request = {
         "model": case["model"],
         "messages": messages,

@@ -1,0 +1,1 @@
+"""Texts that were written for ovserve: one to calibrate on, and others to compare precisions on."""
