@@ -1,6 +1,6 @@
 """A checkpoint's weights, compressed with NNCF a slice at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -33,12 +33,19 @@ class CompressedWeights(RecipeOutline):
         if isinstance(weight, Tensor):
             yield weight, self._checkpoint.floats(weight.name, weight.shape)
             return
-        for rows in self._checkpoint.matrix_slices(weight.values.name, weight.rows, weight.columns):
+        for _, parts in self.slices(weight):
+            yield from parts
+
+    def slices(
+        self, matrix: Matrix, compress: Callable[[np.ndarray], tuple[np.ndarray, ...]] | None = None
+    ) -> Iterator[tuple[np.ndarray, list[tuple[Tensor, np.ndarray]]]]:
+        """Some of the checkpoint's rows, and their pieces of the matrix's values and scales."""
+        for rows in self._checkpoint.matrix_slices(matrix.values.name, matrix.rows, matrix.columns):
             with np.errstate(over="ignore"):
-                parts = _compress(rows, weight.bits, weight.groups)
+                parts = compress(rows) if compress else _compress(rows, matrix.bits, matrix.groups)
             if not np.isfinite(parts[-1]).all():
-                raise ModelError(f"The weight {weight.values.name} is too large for float16.")
-            yield from zip(weight.parts, parts, strict=True)
+                raise ModelError(f"The weight {matrix.values.name} is too large for float16.")
+            yield rows, list(zip(matrix.parts, parts, strict=False))
 
 
 def _compress(rows: np.ndarray, bits: int, groups: int) -> tuple[np.ndarray, ...]:

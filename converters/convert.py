@@ -1,6 +1,8 @@
 """The whole conversion, from a source to a folder."""
 
 import shutil
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
@@ -14,9 +16,10 @@ from ovserve.converters.source import Source
 from ovserve.converters.text_files import writing_text_files
 from ovserve.converters.text_settings import read_image_settings
 from ovserve.converters.writer import StageFile, StreamedWeights, stage_file, table_file, vision_file, write_stage
+from ovserve.graphs.architecture import Architecture, Vision
 from ovserve.graphs.errors import ModelError, format_size
 from ovserve.graphs.families import read_architecture
-from ovserve.graphs.stages import MtpStage, split_layers, stages_of
+from ovserve.graphs.stages import MtpStage, Stage, split_layers, stages_of
 
 _ADOPTED = "adopted"
 _OTHER_FILES_BYTES = 32 << 20
@@ -38,15 +41,19 @@ def convert(source: Source, precision: str | None, folder: Path) -> Manifest:
         if text.vocabulary.size > model.vocabulary:
             raise ModelError(f"The tokenizer has {text.vocabulary.size} tokens, but the model only {model.vocabulary}.")
         checkpoint = Checkpoint(source, model) if recipe else None
-        weights = _compressed(checkpoint, recipe) if checkpoint and recipe else AdoptedWeights(source, model)
         vision = model.vision if (checkpoint.has_vision if checkpoint else has_vision(source)) else None
-        images = read_image_settings(source) if vision else None
-        files = [table_file(name, model, weights) for name in dict.fromkeys(["embeddings", rescoring]) if name]
-        stages = stages_of(spans) + [MtpStage()] * bool(checkpoint and checkpoint.has_mtp)
-        files += [stage_file(stage, model, weights) for stage in stages]
-        _write(files + ([vision_file(vision, model, weights)] if vision and recipe else []), weights, folder)
-        if vision and adopting:
-            adopt_vision(source, folder)
+        images, tables = (
+            read_image_settings(source) if vision else None,
+            [*dict.fromkeys(["embeddings", rescoring or "embeddings"])],
+        )
+        if checkpoint and recipe:
+            _compress(checkpoint, recipe, model, vision, tables, stages_of(spans), folder)
+        else:
+            weights = AdoptedWeights(source, model)
+            files = [table_file(name, model, weights) for name in tables]
+            _write(files + [stage_file(stage, model, weights) for stage in stages_of(spans)], weights, folder)
+            if vision:
+                adopt_vision(source, folder)
 
     manifest = Manifest(
         source=source.name,
@@ -64,10 +71,29 @@ def convert(source: Source, precision: str | None, folder: Path) -> Manifest:
     return manifest
 
 
-def _compressed(checkpoint: Checkpoint, recipe: Recipe) -> StreamedWeights:
-    from ovserve.converters.compression import CompressedWeights  # NNCF takes seconds to import
+def _compress(
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    model: Architecture,
+    vision: Vision | None,
+    tables: list[str],
+    stages: list[Stage],
+    folder: Path,
+) -> None:
+    # NNCF and Numba take seconds to import.
+    from ovserve.converters.calibration import Calibration
+    from ovserve.converters.compression import CompressedWeights
 
-    return CompressedWeights(checkpoint, recipe)
+    weights, stages = CompressedWeights(checkpoint, recipe), stages + [MtpStage()] * checkpoint.has_mtp
+    calibration, files = (
+        Calibration(model, weights, folder, stages),
+        [table_file(name, model, weights) for name in tables],
+    )
+    for stage in stages:
+        fill = partial(calibration.fill, stage) if recipe.calibrated else None
+        files.append(replace(stage_file(stage, model, weights), fill=fill))
+    _write(files + ([vision_file(vision, model, weights)] if vision else []), weights, folder)
+    calibration.clean_up()
 
 
 def _write(files: list[StageFile], weights: StreamedWeights, folder: Path) -> None:

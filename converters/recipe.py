@@ -8,7 +8,7 @@ import msgspec
 
 from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.errors import ModelError
-from ovserve.graphs.weights import SCALES, Matrix, Tensor
+from ovserve.graphs.weights import INPUT_SCALES, SCALES, Matrix, Tensor
 
 DEFAULT_PRECISION = "int4"
 _RECIPES = files("ovserve.configs.recipes")
@@ -20,6 +20,7 @@ Bits = Literal[4, 8, 16]
 class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     bits: Bits
     group: Literal[32, 64, 128] = 128
+    calibrated: bool = False
     overrides: dict[str, Bits] = {}
 
     def choose(self, name: str, columns: int) -> tuple[Bits, int]:
@@ -49,7 +50,12 @@ class RecipeOutline:
         bits, group = self._recipe.choose(name, columns)
         if bits == 16:
             return Matrix(Tensor(name, "f16", (rows, columns)))
-        return Matrix(Tensor(name, f"i{bits}", (rows, columns)), Tensor(name + SCALES, "f16", (rows, columns // group)))
+        values, scales = (
+            Tensor(name, f"i{bits}", (rows, columns)),
+            Tensor(name + SCALES, "f16", (rows, columns // group)),
+        )
+        calibrated = self._recipe.calibrated and bits == 4 and ".experts." not in name
+        return Matrix(values, scales, None, Tensor(name + INPUT_SCALES, "f32", (1, columns)) if calibrated else None)
 
     def floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return Tensor(name, "f32", shape)

@@ -21,6 +21,8 @@ from ovserve.graphs.vision import STAGE, Tower
 from ovserve.graphs.weights import Matrix, Tensor, Weights
 
 _ALIGNMENT = 64
+# Takes the next piece of a tensor.
+Put = Callable[[Tensor, np.ndarray], None]
 
 
 class StreamedWeights(Weights, Protocol):
@@ -35,6 +37,7 @@ class StageFile:
     name: str
     graph: Callable[[], ov.Model]
     weights: list[Matrix | Tensor]
+    fill: Callable[[Put], None] | None = None  # instead of asking for each weight's contents in turn
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -79,11 +82,17 @@ def write_stage(stage: StageFile, source: StreamedWeights, folder: Path, advance
         end = offsets[tensor.name] + tensor.nbytes
     cursors = dict(offsets)
     with data_path.open("r+b") as file:
-        for weight in stage.weights:
+
+        def put(tensor: Tensor, piece: np.ndarray) -> None:
+            file.seek(cursors[tensor.name])
+            cursors[tensor.name] += file.write(np.ascontiguousarray(piece).data.cast("B"))
+            advance(piece.nbytes)
+
+        if stage.fill:
+            stage.fill(put)
+        for weight in [] if stage.fill else stage.weights:
             for tensor, piece in source.contents(weight):
-                file.seek(cursors[tensor.name])
-                cursors[tensor.name] += file.write(np.ascontiguousarray(piece).data.cast("B"))
-                advance(piece.nbytes)
+                put(tensor, piece)
         file.flush()
         os.fsync(file.fileno())
 

@@ -1,74 +1,87 @@
-"""Prints each precision's KL divergence from transformers in float32, with the engine at its default settings.
+"""Prints each precision's KL divergence from transformers in float32, beside that of optimum-intel's INT4.
 
-It needs the `test` extra. The texts are files of Python's standard library, which nothing is calibrated on.
+Each engine has its default KV cache and activations. It needs the `test` extra.
 """
 
 import argparse
 import inspect
 import pydoc_data.topics
+import subprocess
+import sys
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ovserve import Repository
+from ovserve.backends.native import NativeBackend
+from ovserve.bench.divergence import PASSAGE_TOKENS, STEP_TOKENS, combined, divergence, passage_scores, sample_texts
 from ovserve.cli.common import print_table
 from ovserve.converters.recipe import precisions
-from ovserve.engine.sampler import RESCORED, best
-from ovserve.engine.stored_model import StoredModel
-from ovserve.graphs.batch import Batch
-from ovserve.graphs.kernels.rescoring import rescore
-from ovserve.placement import checks
-from ovserve.placement.host import Host
+from ovserve.graphs.runtime import core
+from ovserve.placement.machine import available_memory
+from ovserve.placement.sizes import measure_stored
+from ovserve.settings import Settings
 
-TOKENS = 256
-TEXTS = [pydoc_data.topics.topics[name] for name in ("exceptions", "execmodel", "objects", "types")]
-TEXTS += [
-    inspect.getsource(item) for item in (argparse.HelpFormatter, tempfile.SpooledTemporaryFile, Path, inspect.Signature)
-]
+# Files of Python's standard library join the texts that `ovserve compare` uses. Nothing is calibrated on either.
+TEXTS = [("prose", pydoc_data.topics.topics[name]) for name in ("exceptions", "execmodel", "objects", "types")]
+TEXTS += [("code", inspect.getsource(item)) for item in (argparse.HelpFormatter, tempfile.SpooledTemporaryFile, Path)]
+TEXTS += sample_texts().items()
+KINDS = ("prose", "code", "chat")
 
 
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    return torch.from_numpy(logits).double().log_softmax(-1).numpy()
-
-
-def engine_logits(stored: StoredModel, passages: list[list[int]]) -> np.ndarray:
-    """The scores that the sampler would see."""
-    segment = Host(stored, threads=2, exact=False).segment(stored.stages, checks.passage_capacity(passages[0], TOKENS))
-    rescoring = stored.manifest.rescoring_stage
-
-    def forward(batch: Batch, hidden: np.ndarray) -> tuple[np.ndarray]:
-        final, scores = segment.forward(batch, hidden)
-        for row, state in zip(scores, final, strict=True) if rescoring else ():
-            candidates = best(row, RESCORED)
-            row[candidates] = rescore(stored.table(str(rescoring)), candidates, state)
-        return (scores,)
-
-    embeddings = stored.table("embeddings")
-    return np.concatenate(
-        [checks.run_passage(forward, p, embeddings.decompress(np.array(p)), TOKENS) for p in passages]
-    )
+def exported_scores(folder: Path, passages: list[list[int]]) -> Iterator[np.ndarray]:
+    request = core().compile_model(folder / "openvino_model.xml", "CPU").create_infer_request()
+    for tokens in passages:
+        request.reset_state()
+        steps = []
+        for start in range(0, len(tokens), STEP_TOKENS):
+            positions = np.arange(start, min(start + STEP_TOKENS, len(tokens)))[None]
+            inputs = {
+                "input_ids": np.array(tokens)[positions],
+                "position_ids": positions,
+                "beam_idx": np.zeros(1, np.int32),
+            }
+            steps.append(
+                request.infer(inputs | {"attention_mask": np.ones((1, positions.max() + 1), int)})["logits"][0]
+            )
+        yield np.concatenate(steps)
 
 
 def main() -> None:
+    sys.modules["torchvision"] = None  # type: ignore[assignment]
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    source = parser.parse_args().source
-    tokenizer = AutoTokenizer.from_pretrained(source)
-    passages = [tokenizer(text).input_ids[:TOKENS] for text in TEXTS]
+    parser.add_argument("--precisions", nargs="*", default=precisions())
+    options = parser.parse_args()
+    tokenizer = AutoTokenizer.from_pretrained(options.source)
+    passages = [tokenizer(text).input_ids[:PASSAGE_TOKENS] for _, text in TEXTS]
     with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(torch.tensor(passages)).logits
-    expected = log_softmax(logits.flatten(0, 1).numpy())
+        reference = AutoModelForCausalLM.from_pretrained(options.source, dtype=torch.float32)
+        expected = [reference(torch.tensor([tokens])).logits[0].numpy() for tokens in passages]
+    rows = [(f"{sum(map(len, passages))} tokens", *KINDS, "all", "same top token", "MiB read for a token")]
 
-    rows = [("precision", "KL divergence", "same top token")]
+    def add(name: str, scores: Iterable[np.ndarray], size: int) -> None:
+        parts = list(map(divergence, expected, scores))
+        kinds = [combined([part for part, (own, _) in zip(parts, TEXTS, strict=True) if own == kind]) for kind in KINDS]
+        whole = combined(parts)
+        rows.append(
+            (name, *(f"{part.kl:.3g}" for part in (*kinds, whole)), f"{whole.same_top:.1%}", f"{size / 2**20:.1f}")
+        )
+
     with tempfile.TemporaryDirectory() as repo:
-        for precision in precisions():
-            folder = Repository(repo).pull(source, precision=precision).folder
-            found = log_softmax(engine_logits(StoredModel(folder), passages))
-            divergence = (np.exp(expected) * (expected - found)).sum(axis=1).mean()
-            rows.append((precision, f"{divergence:.2g}", f"{(found.argmax(1) == expected.argmax(1)).mean():.1%}"))
+        for precision in options.precisions:
+            backend = NativeBackend(Repository(repo).pull(options.source, precision=precision).folder, Settings("CPU"))
+            size = sum(stage.dense for stage in measure_stored(backend.stored).stages)
+            add(precision, passage_scores(backend, available_memory(), passages), size)
+        recipe = "--task text-generation-with-past --weight-format int4 --group-size 64 --ratio 1.0"
+        command = [sys.executable, "-m", "ovserve.converters.exporting", "--model", options.source, *recipe.split()]
+        subprocess.run([*command, (export := Path(repo, "export"))], check=True, capture_output=True)
+        add("optimum-intel int4", exported_scores(export, passages), (export / "openvino_model.bin").stat().st_size)
     print_table(rows)
 
 

@@ -182,6 +182,9 @@ class CpuForm:
         return x.quantised[key]
 
     def _scale(self, x: Activation, scales: Tensor) -> Activation:
-        out, function = self._activation(x.width, x.rows), rowwise.scale_columns()
-        self.program.add(function, x.rows.count, 1, x.buffer, x.stride, x.width, scales.values.copy(), out.buffer)
-        return out
+        """Matrices of one input have the same scales, so they also share its quantised form."""
+        if (key := scales.values.tobytes()) not in x.scaled:
+            x.scaled[key], function = self._activation(x.width, x.rows), rowwise.scale_columns()
+            factors, out = scales.values.copy(), x.scaled[key].buffer
+            self.program.add(function, x.rows.count, 1, x.buffer, x.stride, x.width, factors, out)
+        return x.scaled[key]

@@ -34,6 +34,7 @@ class Activation:
     width: int
     rows: Rows
     quantised: dict[tuple[int, int], np.ndarray] = field(default_factory=dict)  # by weight bits and block
+    scaled: dict[bytes, "Activation"] = field(default_factory=dict)  # by a matrix's input scales
 
     @property
     def stride(self) -> int:

@@ -68,13 +68,21 @@ class GraphForm(ABC):
         return (product if residual is None else ops.add(residual, product)).output(0)
 
     def experts(self, x: ov.Output, logits: ov.Output, weights: ExpertWeights, residual: ov.Output) -> ov.Output:
+        mixture, chosen, probabilities = self._choose(logits)
+        return ops.add(residual, self._mix_experts(x, probabilities, mixture, chosen, weights)).output(0)
+
+    def route(self, logits: ov.Output) -> tuple[ov.Output, ov.Output]:
+        """The weights of each token's experts, and their numbers."""
+        return self._choose(logits)[:2]
+
+    def _choose(self, logits: ov.Output) -> tuple[ov.Output, ov.Output, ov.Node]:
         shape = self._model.experts
         assert shape is not None
         probabilities = ops.softmax(logits, 1)
         mixture, chosen = ops.topk(probabilities, shape.top, -1, "max", "value").outputs()
         if shape.renormalise:
-            mixture = ops.divide(mixture, ops.reduce_sum(mixture, ints(-1), True))
-        return ops.add(residual, self._mix_experts(x, probabilities, mixture, chosen, weights)).output(0)
+            mixture = ops.divide(mixture, ops.reduce_sum(mixture, ints(-1), True)).output(0)
+        return mixture, chosen, probabilities
 
     def cleared(self, residual: ov.Output) -> ov.Output | None:
         return None

@@ -87,6 +87,12 @@ def _parse(line: list[str]) -> argparse.Namespace:
     check.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     add_load_options(check)
 
+    compare = command("compare", "compare:compare", "measure how far one precision of a model is from another")
+    compare.add_argument("reference", metavar="REFERENCE", help="the more precise, as for MODEL")
+    compare.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    compare.add_argument("--text", type=Path, action="append", metavar="FILE", help="(default: prose, code and a chat)")
+    compare.add_argument("--device", help="AUTO (the default), CPU, GPU, GPU.1 and so on")
+
     serve = command("serve", "serve:serve", "serve models over REST and gRPC")
     serve.add_argument("models", metavar="MODEL", nargs="*", help=f"{_MODEL_HELP} (default: all, loaded on first use)")
     serve.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")

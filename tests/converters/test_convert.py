@@ -7,11 +7,14 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import ovserve
+from ovserve.converters.calibration import Calibration
 from ovserve.converters.manifest import describe_file
 from ovserve.converters.recipe import load_recipe
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.runtime import ov
-from tests.support.models import TOY, copy_toy, edit_json
+from tests.support.forms import Driver
+from tests.support.hub import run_cli
+from tests.support.models import TOY, copy_toy, edit_json, random_tokens
 
 SHARD = "model.safetensors-00001-of-00001.safetensors"
 NORM = "model.language_model.layers.5.input_layernorm.weight"
@@ -46,9 +49,36 @@ def test_stored_stages_hold_public_ops_and_the_recipes_types(toy):
 
 def test_a_matrix_of_many_slices_is_stored_whole(smol, smol_source):
     original = load_file(f"{smol_source}/model.safetensors")["model.embed_tokens.weight"].astype(np.float32)
-    for name, tolerance in (("embeddings", 0.015), ("head", 0.15)):
-        error = StoredModel(smol.folder).table(name).decompress() - original
+    for name, tolerance in (("embeddings", 0.015), ("head", 0.3)):
+        table = StoredModel(smol.folder).table(name)
+        error = table.decompress() * (table.input_scales.values if table.input_scales else 1) - original
         assert np.linalg.norm(error) < tolerance * np.linalg.norm(original)
+
+
+def test_calibration_brings_int4_near_to_float(repository, smol, smol_fp16):
+    rows = [line.split() for line in run_cli("compare", smol_fp16, smol, "--repo", repository.root).stdout.splitlines()]
+    assert [row[0] for row in rows] == ["TEXT", "prose", "code", "chat", "all"]
+    assert 0.05 < float(rows[-1][2]) < 0.2  # plain rounding gives about 0.3
+    assert not list(smol.folder.glob("*.npy"))
+
+
+def test_calibration_runs_the_model_itself(tmp_path, moe_source, monkeypatch):
+    """Its last state is that of the stored stages, which shows that every matrix was given its true inputs."""
+    monkeypatch.setattr(
+        Calibration,
+        "clean_up",
+        lambda self: np.save(tmp_path / "final.npy", np.load(self._saved(len(self._stages) - 2))),
+    )
+    monkeypatch.setattr(
+        Calibration, "_embedded", lambda _: Driver(plain, "cpu").embeddings.decompress(np.array(tokens))
+    )
+    repository, tokens = ovserve.Repository(tmp_path / "repo"), random_tokens(40)
+    with monkeypatch.context() as patch:
+        patch.setattr(Calibration, "clean_up", lambda _: None)
+        plain = repository.pull(str(moe_source), precision="fp16").folder
+    repository.pull(str(moe_source))
+    (driver := Driver(plain, "cpu")).logits([tokens])
+    np.testing.assert_allclose(np.load(tmp_path / "final.npy"), driver.final, atol=1e-2)
 
 
 def rewrite_weights(source, change):

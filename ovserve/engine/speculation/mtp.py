@@ -42,6 +42,7 @@ class MtpHead:
         model, weights = stored.architecture, stored.weights(MTP)
         self._embeddings, self._epsilon = stored.table("embeddings"), model.epsilon
         self._head = stored.weights("head").matrix("head", model.vocabulary, model.hidden)
+        self._input_scales = self._head.input_scales.values[0].copy() if self._head.input_scales else np.float32(1)
         self._final_gain = stored.weights("head").floats("norm", (model.hidden,)).values
         self._frequent = min(FREQUENT_TOKENS, stored.manifest.vocabulary.size)
         capacity = replace(capacity, step_tokens=capacity.step_tokens + (_LONGEST_BACKLOG + 1) * capacity.sequences)
@@ -115,6 +116,7 @@ class MtpHead:
 
     def _choose(self, sequence: Sequence, backlog: Backlog, final: np.ndarray, scores: np.ndarray) -> int:
         best, (tokens, rows) = int(scores.argmax()), self._rare_table(sequence, backlog)
+        final = final * self._input_scales
         rare_scores = np.einsum("tw,w->t", rows, final) if tokens else scores[:1]
         return tokens[rare_scores.argmax()] if rare_scores.max() > scores[best] else best
 

@@ -1,0 +1,65 @@
+"""`compare`."""
+
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+
+from ovserve.backends.native import NativeBackend
+from ovserve.backends.opening import open_backend
+from ovserve.bench.divergence import PASSAGE_TOKENS, Divergence, combined, divergence, passage_scores, sample_texts
+from ovserve.chat.tokenizer import Tokenizer
+from ovserve.cli.common import given_fields, print_table
+from ovserve.errors import ModelError
+from ovserve.placement.machine import usable_memory
+from ovserve.repository.repository import Repository
+from ovserve.settings import Settings
+
+_MOST_PASSAGES = 8  # of each text
+
+
+def compare(options: Namespace) -> None:
+    settings = Settings(**given_fields(options, Settings) | {"context_length": PASSAGE_TOKENS, "speculation": False})
+    reference, other = (_open(options, model, settings) for model in (options.reference, options.model))
+    vocabulary = reference.stored.manifest.vocabulary
+    if vocabulary != other.stored.manifest.vocabulary:
+        raise ModelError("The two models have different vocabularies, so their predictions can't be compared.")
+    tokenizer, passages = Tokenizer(reference.stored.folder, vocabulary), []
+    for name, text in ({str(path): _read(path) for path in options.text or []} or sample_texts()).items():
+        tokens, size = tokenizer.encode(text), PASSAGE_TOKENS - len(vocabulary.prompt_prefix)
+        starts = range(0, len(tokens), size)[:_MOST_PASSAGES]
+        passages += [(name, vocabulary.prompt_prefix + tokens[start : start + size]) for start in starts]
+
+    # One model is in memory at a time, and the first one's scores wait on disk.
+    found: dict[str, list[Divergence]] = {}
+    with tempfile.TemporaryFile() as kept:
+        for scores in passage_scores(
+            reference, usable_memory(settings.memory_limit), [tokens for _, tokens in passages]
+        ):
+            np.save(kept, scores)
+        kept.seek(0)
+        for index, scores in enumerate(
+            passage_scores(other, usable_memory(settings.memory_limit), [t for _, t in passages])
+        ):
+            found.setdefault(passages[index][0], []).append(divergence(np.load(kept), scores))
+    totals = {name: combined(parts) for name, parts in found.items()}
+    totals["all"] = combined(list(totals.values()))
+    rows = [(name, str(total.tokens), f"{total.kl:.4f}", f"{total.same_top:.1%}") for name, total in totals.items()]
+    print_table([("TEXT", "TOKENS", "KL DIVERGENCE", "SAME TOP TOKEN"), *rows])
+
+
+def _open(options: Namespace, model: str, settings: Settings) -> NativeBackend:
+    if not isinstance(backend := open_backend(Repository(options.repo).resolve(model), settings), NativeBackend):
+        raise ModelError(f"{model} doesn't run on ovserve's own engine, which is what this compares.")
+    return backend
+
+
+def _read(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{path} is not UTF-8 text.") from error
+    if not text:
+        raise ModelError(f"{path} is empty.")
+    return text
