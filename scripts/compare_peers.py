@@ -23,7 +23,18 @@ def prepare(options: argparse.Namespace, work: Path) -> tuple[dict[str, Command]
     """Each server's command, less its port, and the seconds that each conversion took."""
     seconds = {"ovserve": timed([*OVSERVE, "pull", options.checkpoint, "--name", "model", "--repo", work])}
     commands = {
-        "ovserve": [*OVSERVE, "serve", "model", "--repo", work, "--no-prefix-cache", "--grpc-port", "0", "--rest-port"]
+        "ovserve": [
+            *OVSERVE,
+            "serve",
+            "model",
+            "--repo",
+            work,
+            "--no-prefix-cache",
+            "--no-speculation",
+            "--grpc-port",
+            "0",
+            "--rest-port",
+        ]
     }
     if options.genai_python:
         export: Command = [options.genai_python.parent / "optimum-cli", "export", "openvino", "-m", options.checkpoint]

@@ -48,8 +48,10 @@ def _recall(e: Emitter, state: Value, depth: Value, key: Value, recalled: Value)
 @emitted()
 def _update(
     e: Emitter,
+    streams: bool,
     source: Value,
     target: Value,
+    beyond: Value,
     depth: Value,
     decay: Value,
     beta: Value,
@@ -59,7 +61,10 @@ def _update(
     value: Value,
     recalled: Value,
 ) -> None:
-    """One token of the delta rule. The output replaces `value`, and the same pass recalls the next key."""
+    """One token of the delta rule. The output replaces `value`, and the same pass recalls the next key.
+
+    If it `streams`, the state also goes to `beyond`, past the caches.
+    """
     decays = decay.splat(STRIP)
     delta = (value.load(_COLUMNS) - recalled.load(_COLUMNS) * decays) * beta.splat(STRIP)
     output, recall = (e.variable(e.constant(_COLUMNS, 0.0)) for _ in range(2))
@@ -69,6 +74,8 @@ def _update(
             e.prefetch(source + (depth + i) * _STRIP_BYTES + line)
         row = (source + i * _STRIP_BYTES).load(_COLUMNS) * decays + delta * (key + i * 4).load(F32).splat(STRIP)
         (target + i * _STRIP_BYTES).store(row)
+        if streams:
+            (beyond + i * _STRIP_BYTES).stream(row)
         output.value += row * (query + i * 4).load(F32).splat(STRIP)
         recall.value += row * (next_key + i * 4).load(F32).splat(STRIP)
     value.store(output.value)
@@ -164,6 +171,7 @@ def recur(key_size: int, value_size: int, epsilon: float) -> Kernel:
         stride: int,
     ) -> None:
         recalled, decays, betas = scratch, at(scratch, STRIP), at(scratch, STRIP + max_tokens)
+        working = at(scratch, (2 + 2 * max_tokens // STRIP) * STRIP)
         row_size = value_heads * strips * key_size * STRIP
         for job in range(first, last):
             sequence, head = job // value_heads, job % value_heads
@@ -188,10 +196,18 @@ def recur(key_size: int, value_size: int, epsilon: float) -> Kernel:
                     query, key = at(queries, token * slot), at(keys, token * slot)
                     next_key = at(keys, min(token + 1, count - 1) * slot)
                     value = at(values, token * slot + strip * STRIP)
-                    _update(
-                        source, target, key_size, decays[token], betas[token], query, key, next_key, value, recalled
-                    )
-                    source = target
+                    decay, beta = decays[token], betas[token]
+                    # Each draft's state goes to a row of its own, and most of those are never read.
+                    if intervals[sequence] == 1 and token:
+                        _update(
+                            True, source, working, target, key_size, decay, beta, query, key, next_key, value, recalled
+                        )
+                        source = working
+                    else:
+                        _update(
+                            False, source, target, target, key_size, decay, beta, query, key, next_key, value, recalled
+                        )
+                        source = target
 
             for token in range(count):
                 output, gates = at(values, token * slot), at(z, (begin + token) * stride + head * value_size)

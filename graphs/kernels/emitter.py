@@ -90,6 +90,12 @@ class Value:
         builder = self._emitter.builder
         builder.store(value.raw, builder.bitcast(self.raw, value.type.as_pointer()), align=1)
 
+    def stream(self, value: "Value") -> None:
+        """Store to an aligned address without first reading its line into the cache."""
+        builder = self._emitter.builder
+        store = builder.store(value.raw, builder.bitcast(self.raw, value.type.as_pointer()), align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
 
 class Variable:
     """A value that a loop carries. LLVM keeps it in registers."""

@@ -166,7 +166,8 @@ class Engine(StepLoop):
     def _sample(self, chunk: Chunk, scores: np.ndarray, hidden: np.ndarray) -> list[Sampled | EngineError]:
         """A draft stands if it is the token that is drawn, and then the scores after it can be drawn from too."""
         events = [self._advance(chunk.sequence, scores[0], hidden[0])]
-        for row, draft in enumerate(chunk.sequence.drafts[: chunk.drafts], 1):
+        for row in range(1, 1 + chunk.drafts):
+            draft = chunk.sequence.drafts[row - 1]
             if not isinstance(last := events[-1], Sampled) or last.finish_reason or last.choice.token != draft:
                 break
             events.append(self._advance(chunk.sequence, scores[row], hidden[row]))
