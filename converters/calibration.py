@@ -114,8 +114,8 @@ class _Form:
 
     def _written(self, matrix: Matrix, importance: Importance | None) -> Iterator[tuple[int, np.ndarray]]:
         """Each slice of the checkpoint's rows, after the number of its first."""
-        first = 0
-        for rows, parts in self._weights.slices(matrix, importance and partial(importance.round, groups=matrix.groups)):
+        first, compress = 0, partial(importance.round, groups=matrix.groups) if importance else None
+        for rows, parts in self._weights.slices(matrix, compress):
             for tensor, piece in parts:
                 self._put(tensor, piece)
             yield first, rows

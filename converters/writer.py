@@ -104,8 +104,8 @@ def write_stage(stage: StageFile, source: StreamedWeights, folder: Path, advance
             "offset": str(offsets[tensor.name]),
             "size": str(tensor.nbytes),
         }
-    with draft.open("wb") as file:
-        tree.write(file, xml_declaration=True, encoding="utf-8")
-        file.flush()
-        os.fsync(file.fileno())
+    with draft.open("wb") as xml:
+        tree.write(xml, xml_declaration=True, encoding="utf-8")
+        xml.flush()
+        os.fsync(xml.fileno())
     draft.replace(folder / f"{stage.name}.xml")

@@ -63,7 +63,9 @@ def main() -> None:
     with torch.no_grad():
         reference = AutoModelForCausalLM.from_pretrained(options.source, dtype=torch.float32)
         expected = [reference(torch.tensor([tokens])).logits[0].numpy() for tokens in passages]
-    rows = [(f"{sum(map(len, passages))} tokens", *KINDS, "all", "same top token", "MiB read for a token")]
+    rows: list[tuple[str, ...]] = [
+        (f"{sum(map(len, passages))} tokens", *KINDS, "all", "same top token", "MiB read for a token")
+    ]
 
     def add(name: str, scores: Iterable[np.ndarray], size: int) -> None:
         parts = list(map(divergence, expected, scores))

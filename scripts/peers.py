@@ -23,8 +23,7 @@ class Server:
     """Stopped while another is timed, so that its idle threads can't take a core."""
 
     def __init__(self, command: Command, log: Path) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         with log.open("w") as output:
             self.process = psutil.Popen([*map(str, command), str(port)], stdout=output, stderr=output, env=ENVIRONMENT)
         self.url, self._log = f"http://127.0.0.1:{port}", log
@@ -52,6 +51,11 @@ class Server:
 
     def _processes(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def timed(command: Command) -> float:

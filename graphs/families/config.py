@@ -34,7 +34,7 @@ class DecoderConfig(Struct, kw_only=True):
         if self.hidden_act not in ("silu", "swish"):
             raise ModelError(f"The activation '{self.hidden_act}' is not supported.")
         if self.use_sliding_window:
-            raise ModelError("Sliding-window attention is not supported.")
+            raise ModelError("Sliding-window attention is not supported; use --engine genai.")
         heads, key_heads = self.num_attention_heads, self.num_key_value_heads or self.num_attention_heads
         if heads % key_heads:
             raise ModelError(f"config.json gives {heads} query heads, which {key_heads} key heads don't divide.")

@@ -20,7 +20,7 @@ _MOST_PASSAGES = 8  # of each text
 
 
 def compare(options: Namespace) -> None:
-    settings = Settings(**given_fields(options, Settings) | {"context_length": PASSAGE_TOKENS, "speculation": False})
+    settings = Settings(**given_fields(options, Settings), context_length=PASSAGE_TOKENS, speculation=False)
     reference, other = (_open(options, model, settings) for model in (options.reference, options.model))
     vocabulary = reference.stored.manifest.vocabulary
     if vocabulary != other.stored.manifest.vocabulary:

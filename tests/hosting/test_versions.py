@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from tests.support.classic import factor, write_scaler
-from tests.support.models import user
+from tests.support.models import unpack, user
 from tests.support.server import eventually, served
 
 DIRECT = {"temperature": 0, "extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
@@ -101,6 +101,17 @@ def test_a_running_request_finishes_on_its_version_and_a_bad_one_displaces_nothi
         assert len(server.workers()) == 2
         endless.close()
         eventually(lambda: len(server.workers()) == 1)
+
+
+def test_an_export_whose_copy_stops_before_its_template_displaces_nothing(tmp_path, toy):
+    publish(toy, tmp_path / "m/1")
+    with served("m", "--repo", tmp_path, "--poll-interval", 0.1) as server:
+        (unpack("dense-awq", tmp_path / "m/2.tmp") / "chat_template.jinja").unlink()
+        (tmp_path / "m/2.tmp").rename(tmp_path / "m/2")
+        eventually(lambda: "can't do chat as m@1 does" in server.log)
+        assert count(server) == 1
+        shutil.copy(toy.folder / "chat_template.jinja", tmp_path / "m/2")
+        eventually(lambda: count(server) == 2)
 
 
 @pytest.mark.parametrize(
