@@ -1,6 +1,7 @@
 """Times each feature through each interface, on small and large inputs.
 
 The engine's own column is the Python API, which adds only the text handling that every interface needs.
+Speculation is off, since how well random text repeats itself would hide everything else.
 """
 
 import argparse
@@ -153,9 +154,22 @@ def main() -> None:
     parser.add_argument("embedder", help="likewise")
     parser.add_argument("--skip", nargs="*", default=[], help="the starts of the names of rows to leave out")
     options, port = parser.parse_args(), free_port()
-    with tempfile.TemporaryDirectory() as folder, LLM(options.llm) as llm, Encoder(options.embedder) as encoder:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        LLM(options.llm, speculation=False) as llm,
+        Encoder(options.embedder) as encoder,
+    ):
         server = Server(
-            [*OVSERVE, "serve", options.llm, options.embedder, "--grpc-port", str(port), "--rest-port"],
+            [
+                *OVSERVE,
+                "serve",
+                options.llm,
+                options.embedder,
+                "--no-speculation",
+                "--grpc-port",
+                str(port),
+                "--rest-port",
+            ],
             Path(folder, "log"),
         )
         try:

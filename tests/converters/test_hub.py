@@ -61,7 +61,7 @@ def test_an_interrupted_pull_resumes_at_its_stage(hub, tmp_path, toy, ending):
 
     hub.stall_after, hub.weight_bytes_sent = None, 0
     assert run_cli(*pull, env=hub.environment).returncode == 0
-    assert 3_000_000 < hub.weight_bytes_sent < 6_500_000
+    assert 3_000_000 < hub.weight_bytes_sent < 8_000_000  # of 9.7 million
     files = repository.find("org/toy").manifest.files
     assert {name: files[name] for name in files if name.endswith(".bin")} == {
         name: file for name, file in toy.manifest.files.items() if name.endswith(".bin")

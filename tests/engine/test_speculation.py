@@ -39,11 +39,7 @@ def test_the_mtp_heads_first_drafts_stand(qwen_toys, monkeypatch, mtp_only, mode
             request = case["request"] | {"messages": with_images(case["request"]["messages"])}
             assert llm.chat(**request, temperature=0).tokens == case["output_ids"]
         drafted, accepted = tally(llm)
-    # A reply's last token is drafted too, but ends it before it can count.
-    assert (
-        drafted > 300
-        and (accepted + sum(len(c["output_ids"]) % 2 == 0 for c in cases if "video" not in c["id"])) / drafted > 0.95
-    )
+    assert drafted > 300 and accepted / drafted > 0.95
 
 
 def test_a_sequences_own_rare_tokens_are_drafted(toy, monkeypatch, eager, mtp_only):
@@ -79,7 +75,7 @@ def test_greedy_output_is_the_same_with_rejections(request, monkeypatch, eager, 
         found, (drafted, accepted) = replies(llm), tally(llm)
     assert found[0] == tokens
     np.testing.assert_allclose(found[1], logprobs, atol=2e-3)
-    assert 10 < accepted < drafted - 10
+    assert 10 < accepted < drafted - 2
 
 
 def test_sampling_is_unchanged(toy, eager):

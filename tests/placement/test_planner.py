@@ -101,7 +101,7 @@ def test_a_plan_from_the_config_equals_that_of_the_pulled_model(moe, moe_source)
     on_disk = sum(
         file.size
         for name, file in moe.manifest.files.items()
-        if name.endswith(".bin") and not name.startswith(("open", "vision"))
+        if name.endswith(".bin") and not name.startswith(("open", "vision", "mtp"))
     )
     assert size.tables + sum(stage.dense + stage.experts for stage in size.stages) == pytest.approx(on_disk, rel=0.01)
 

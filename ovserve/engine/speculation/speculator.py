@@ -80,12 +80,11 @@ class Speculator:
             drafting, sequence = self._of(chunk.sequence), chunk.sequence
             sampled = sequence.tokens[chunk.end - chunk.drafts :]
             for odds, guess in drafting.guesses:
-                pairs = list(zip(guess, sampled, strict=False))
-                stood = next((n for n, (guessed, drawn) in enumerate(pairs) if guessed != drawn), len(pairs))
-                odds.observe(stood, fell=stood < len(pairs))
+                stood = _agreement(guess, sampled)
+                odds.observe(stood, fell=stood < min(len(guess), len(sampled)))
             drafting.guesses, drafting.uses_mtp = [], False
             self.drafted += chunk.drafts
-            self.accepted += sequence.computed - (chunk.end - chunk.drafts)
+            self.accepted += _agreement(sequence.drafts[: chunk.drafts], sampled)
             if residual is not None:
                 steps.append(
                     (sequence, drafting.backlog, residual[row:][: sequence.computed - chunk.start], sequence in ended)
@@ -105,3 +104,8 @@ class Speculator:
         if sequence not in self._sequences:
             self._sequences[sequence] = _Drafting(replace(self._mtp_odds, stood=6 * self._mtp_odds.chance, tried=6))
         return self._sequences[sequence]
+
+
+def _agreement(guess: list[int], sampled: list[int]) -> int:
+    pairs = list(zip(guess, sampled, strict=False))
+    return next((index for index, (guessed, drawn) in enumerate(pairs) if guessed != drawn), len(pairs))
