@@ -24,17 +24,16 @@ def resident(pid: int) -> tuple[int, int]:
 
 
 def pull(source: str, repo: Path) -> str:
-    started, peaks = time.monotonic(), {}
+    started, peak = time.monotonic(), 0
     command = psutil.Popen([sys.executable, "-m", "ovserve", "pull", source, "--name", NAME, "--repo", repo])
     while command.poll() is None:
         with suppress(OSError, ValueError, psutil.Error):  # one has just ended
-            for process in (command, *command.children()):
-                peaks[process.pid] = resident(process.pid)[1]
+            # The tokenizer has a process of its own. While that lives, the two peaks so far are added.
+            peak = max(peak, sum(resident(process.pid)[1] for process in (command, *command.children())))
         time.sleep(0.05)
     if command.returncode:
         raise subprocess.CalledProcessError(command.returncode, "ovserve pull")
-    # The tokenizer has a process of its own. The peaks are added as if they came at once.
-    return f"Conversion: {time.monotonic() - started:.0f} s, and a peak of {sum(peaks.values())} MiB"
+    return f"Conversion: {time.monotonic() - started:.0f} s, and a peak of {peak} MiB"
 
 
 def load(folder: Path) -> str:
