@@ -3,6 +3,10 @@ import shutil
 import sys
 from contextlib import contextmanager
 
+# Two files are tested at once, and idle threads would spin. It comes before NumPy loads, because calibration rounds
+# alike in two processes only if their products use the same number of threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import huggingface_hub
 import pytest
 
@@ -11,8 +15,6 @@ import ovserve.graphs.runtime
 from ovserve.converters.tokenizer import converting_tokenizer
 from tests.support.models import SMOL, TOY, TOY_MOE, copy_toy, qwen_template
 
-# Two files are tested at once, and torch's threads would spin while they wait for a core.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
 # optimum-intel installs it, and a build that doesn't match torch's breaks transformers' imports.
 sys.modules["torchvision"] = None
 
