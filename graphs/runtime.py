@@ -9,7 +9,10 @@ sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 import openvino as ov  # noqa: E402
 import openvino.opset15 as ops  # noqa: E402
 
-__all__ = ["core", "ops", "ov", "text_core"]
+__all__ = ["EXACT_PROPERTIES", "core", "ops", "ov", "text_core"]
+
+# Activations stay in float32, as exact mode asks.
+EXACT_PROPERTIES = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
 @cache

@@ -22,7 +22,7 @@ from ovserve.engine.events import Cancel, Choice, Deliver, Prompt, Sampled, warm
 from ovserve.engine.loop import StepLoop
 from ovserve.errors import EngineError, ModelError
 from ovserve.graphs.errors import reason_for
-from ovserve.graphs.runtime import ov
+from ovserve.graphs.runtime import EXACT_PROPERTIES, ov
 from ovserve.repository.derived import derived
 from ovserve.request import GREEDY_BELOW, Options
 from ovserve.settings import Settings
@@ -66,7 +66,7 @@ class GenaiBackend:
         scheduler.cache_size, scheduler.enable_prefix_caching = self._cache_gib(ram), settings.prefix_cache
         scheduler.max_num_seqs, scheduler.max_num_batched_tokens = settings.max_sequences, settings.step_tokens
         properties = {"INFERENCE_NUM_THREADS": settings.threads} if settings.threads and self._device == "CPU" else {}
-        exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+        exact = EXACT_PROPERTIES | {"KV_CACHE_PRECISION": "f32"}
         context = self._context_length()
         try:
             pipeline = genai.ContinuousBatchingPipeline(

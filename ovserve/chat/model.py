@@ -52,7 +52,8 @@ class LoadedModel:
         return self._template is not None
 
     def chat(self, chat: Chat, options: Mapping[str, Any]) -> Generation:
-        parsed, tools, prompt = self._options(options), read_tools(chat), self.prompt(chat)
+        parsed, tools = self._options(options), read_tools(chat)
+        prompt = self._prompt(chat, tools)
         # The template may have begun the thinking, or have begun and ended it.
         visible = (token for token in reversed(prompt.tokens) if self.tokenizer.spelling(token).strip())
         last, opens = next(visible, None), self.tokenizer.added.get(THINK)
@@ -74,6 +75,9 @@ class LoadedModel:
         return Generation(self.engine, self.tokenizer, whole, parsed, partial(MarkupParser, parsed.stop_strings))
 
     def prompt(self, chat: Chat) -> Prompt:
+        return self._prompt(chat, read_tools(chat))
+
+    def _prompt(self, chat: Chat, tools: ToolUse) -> Prompt:
         if self._template is None:
             raise RequestError("This model has no chat template; ask for a plain completion.", "messages")
         messages = normalise(chat.messages)
@@ -82,7 +86,7 @@ class LoadedModel:
             raise RequestError("This model doesn't take images.", "messages")
         if len(sources) > MAX_IMAGES:
             raise RequestError(f"A request may have {MAX_IMAGES} images, not {len(sources)}.", "messages")
-        tokens = self.tokenizer.encode(self._template.render(chat, messages, read_tools(chat).definitions))
+        tokens = self.tokenizer.encode(self._template.render(chat, messages, tools.definitions))
         if not (sources and self._images):
             return Prompt(tokens, (), self._boundaries.find(tokens))
         images, length = [], len(tokens)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ovserve.engine.events import Image
 from ovserve.engine.stored_model import StoredModel
-from ovserve.graphs.runtime import core, ov
+from ovserve.graphs.runtime import EXACT_PROPERTIES, core, ov
 from ovserve.graphs.vision import STAGE, tower_inputs
 from ovserve.settings import Settings
 
@@ -46,5 +46,5 @@ class ImageEncoder:
         if self._settings.threads:
             properties["INFERENCE_NUM_THREADS"] = self._settings.threads
         if self._settings.exact:
-            properties |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+            properties |= EXACT_PROPERTIES
         return core().compile_model(self._stored.folder / f"{STAGE}.xml", "CPU", properties)

@@ -14,7 +14,7 @@ from ovserve.graphs.batch import BLOCK_TOKENS, ZERO_ROW, Batch, Capacity
 from ovserve.graphs.errors import reason_for
 from ovserve.graphs.forms.paged import KV_CACHES, STATE_TABLES, PagedForm
 from ovserve.graphs.kernels.memory import reserve
-from ovserve.graphs.runtime import core, ov
+from ovserve.graphs.runtime import EXACT_PROPERTIES, core, ov
 from ovserve.graphs.stages import Stage
 
 _GPU_BLOCK_TOKENS = 16
@@ -46,7 +46,7 @@ class Target:
         # Left alone, the GPU plugin picks a 4-bit KV cache for 4-bit weights.
         properties: dict[str, Any] = {"KV_CACHE_PRECISION": "f32" if self.exact else "f16"}
         if self.exact:
-            properties |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+            properties |= EXACT_PROPERTIES
         optional = {"INFERENCE_NUM_THREADS": self.threads, "CACHE_DIR": self.cache and str(self.cache)}
         return properties | {name: value for name, value in optional.items() if value}
 

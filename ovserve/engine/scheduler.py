@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from ovserve.engine.prefix_cache import Match, PrefixCache, common_length
 from ovserve.engine.sequence import Chunk, Sequence
 from ovserve.engine.space import Space, blocks_for
@@ -110,7 +112,7 @@ class Scheduler:
             # The last token is always computed, for its scores.
             keys, sequence.awaits = sequence.keys(len(sequence.tokens) - 1), None
             match = self.cache.find(keys, sequence.salt, sequence.boundaries) if self._caching else Match()
-            shared = max(match.shared, self._follow(sequence, match.length))
+            shared = max(match.shared, self._follow(sequence, keys, match.length))
             if sequence.awaits:
                 continue
             if not (self._start(sequence, match) or (not self.running and self._start(sequence, Match()))):
@@ -119,9 +121,9 @@ class Scheduler:
             if len(self.running) == self._capacity.sequences:
                 break
 
-    def _follow(self, sequence: Sequence, cached: int) -> int:
+    def _follow(self, sequence: Sequence, keys: np.ndarray, cached: int) -> int:
         """The longest prefix that it shares with a running sequence. If that has yet to compute it, it waits."""
-        keys, longest = sequence.keys(len(sequence.tokens) - 1), 0
+        longest = 0
         for leader in self.running if self._caching else ():
             common = common_length(leader.keys(len(keys)), keys) if leader.salt == sequence.salt else 0
             longest = max(longest, common)
