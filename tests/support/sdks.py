@@ -7,6 +7,7 @@ import anthropic
 import ollama
 
 from tests.support.images import image_part, in_base64
+from tests.support.server import NO_REUSE
 
 
 @dataclass
@@ -20,8 +21,10 @@ class Answer:
 
 def with_other_clients(server):
     url = f"http://{server.address}"
-    server.anthropic = anthropic.Anthropic(base_url=url, api_key="-", max_retries=0, _strict_response_validation=True)
-    server.ollama = ollama.Client(url)
+    server.anthropic = anthropic.Anthropic(
+        base_url=url, api_key="-", max_retries=0, default_headers=NO_REUSE, _strict_response_validation=True
+    )
+    server.ollama = ollama.Client(url, headers=NO_REUSE)
     return server
 
 

@@ -17,6 +17,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.hub import command
 from tests.support.models import user
 
+# httpx's pool may close an idle connection that it has just given to another thread.
+NO_REUSE = {"Connection": "close"}
+
 
 def served(*arguments, **options):
     return started("serve", *arguments, "--rest-port", 0, "--grpc-port", 0, **options)
@@ -30,7 +33,8 @@ def started(*arguments, key="-", **options):
             while not (url := re.search(r"Serving .* at (https?://\S+)", log)):
                 log += (latest := process.stderr.readline())
                 assert latest, log
-            with Server(base_url=url[1], api_key=key, max_retries=0, _strict_response_validation=True) as server:
+            strict = {"max_retries": 0, "default_headers": NO_REUSE, "_strict_response_validation": True}
+            with Server(base_url=url[1], api_key=key, **strict) as server:
                 server.follow(process, log)
                 yield server
         finally:
