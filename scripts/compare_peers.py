@@ -22,21 +22,9 @@ Results = dict[tuple[str, str], list[Result]]  # by server and workload
 def prepare(options: argparse.Namespace, work: Path) -> tuple[dict[str, Command], dict[str, float]]:
     """Each server's command, less its port, and the seconds that each conversion took."""
     repo = options.repo or work
-    seconds = {"ovserve": timed([*OVSERVE, "pull", options.checkpoint, "--name", "model", "--repo", repo])}
-    commands = {
-        "ovserve": [
-            *OVSERVE,
-            "serve",
-            "model",
-            "--repo",
-            work,
-            "--no-prefix-cache",
-            "--no-speculation",
-            "--grpc-port",
-            "0",
-            "--rest-port",
-        ]
-    }
+    pull: Command = ["pull", options.checkpoint, "--name", "model", "--if-changed", "--repo", repo]
+    seconds, flags = {"ovserve": timed([*OVSERVE, *pull])}, "--no-prefix-cache --no-speculation --no-grpc --rest-port"
+    commands = {"ovserve": [*OVSERVE, "serve", "model", "--repo", repo, *flags.split()]}
     if options.genai_python:
         export: Command = [options.genai_python.parent / "optimum-cli", "export", "openvino", "-m", options.checkpoint]
         recipe = ["--task", options.task, "--weight-format", "int4", "--group-size", "64", "--ratio", "1.0"]
@@ -77,7 +65,7 @@ def main() -> None:
     parser.add_argument("--task", default="image-text-to-text", help="optimum-intel's task (default: Qwen3.5's)")
     parser.add_argument("--llama-server", default="llama-server", help="a native build of llama.cpp's server")
     parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="the same model, in one or more quantisations")
-    parser.add_argument("--repo", type=Path, help="keeps ovserve's conversion, as `model`")
+    parser.add_argument("--repo", type=Path, help="keeps ovserve's conversion, as `model`, for later runs")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 

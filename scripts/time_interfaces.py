@@ -1,4 +1,4 @@
-"""Times each feature through each interface, on small and large inputs.
+"""Times each feature through each interface, and on the peers, with small and large inputs.
 
 The engine's own column is the Python API, which adds only the text handling that every interface needs.
 Speculation is off, since how well random text repeats itself would hide everything else.
@@ -8,6 +8,7 @@ import argparse
 import base64
 import io
 import json
+import os
 import statistics
 import subprocess
 import tempfile
@@ -15,6 +16,7 @@ import time
 import urllib.request
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -27,11 +29,18 @@ from PIL import Image
 from ovserve import LLM, Encoder
 from ovserve.bench.prompts import unique_prompt
 from ovserve.cli.common import print_table
+from ovserve.graphs.runtime import ov
+from ovserve.placement.machine import available_cores
 from ovserve.protocols.kserve import schema
 from ovserve.tensors import Tensor
-from peers import OVSERVE, Server, free_port
+from peers import OVSERVE, Command, free_port, started
 
 REPLY_TOKENS = 32
+Column = Callable[[Any], object]
+
+
+class CannotAskError(Exception):
+    """This column has no way to put that request."""
 
 
 @dataclass
@@ -42,6 +51,7 @@ class Ask:
     image: str | None = None  # in base64
     schema: dict[str, Any] | None = None
     tools: list[dict[str, Any]] = field(default_factory=list)
+    needs_server: bool = False  # for its cache, or to batch it with others
 
     @property
     def chat(self) -> dict[str, Any]:
@@ -90,7 +100,8 @@ class Ask:
 
 
 def post(url: str, body: dict[str, Any]) -> bytes:
-    with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request) as response:
         return bytes(response.read())
 
 
@@ -101,6 +112,30 @@ def over_grpc(channel: grpc.Channel, model: str, inputs: dict[str, list[str]]) -
     for reply in channel.stream_stream(f"/{schema.SERVICE}/{schema.STREAM}")(iter([request.SerializeToString()])):
         if error := schema.message_type("ModelStreamInferResponse").FromString(reply).error_message:
             raise RuntimeError(error)
+
+
+def on_command_line(model: str, folder: Path, ask: Ask) -> None:
+    """A process of its own, so its start is timed too."""
+    if ask.needs_server or ask.schema:
+        raise CannotAskError
+    line = ["run", model, ask.text, "--system", ask.system, "--max-tokens", str(ask.tokens), "--temperature", "0"]
+    if ask.image:
+        (folder / "image.png").write_bytes(base64.b64decode(ask.image))
+        line += "--image", str(folder / "image.png")
+    subprocess.run([*OVSERVE, *line, "--no-speculation"], check=True, capture_output=True)
+
+
+def on_llama_cpp(url: str, ask: Ask) -> None:
+    shape = ask.schema and {"type": "json_schema", "json_schema": {"schema": ask.schema}}
+    post(f"{url}/v1/chat/completions", ask.chat | {"response_format": shape or {"type": "text"}, "stream": True})
+
+
+def on_genai(pipeline: Any, ask: Ask) -> None:
+    """Its text is timed by compare_peers.py."""
+    if not ask.image:
+        raise CannotAskError
+    pixels = np.array(Image.open(io.BytesIO(base64.b64decode(ask.image))))
+    pipeline.generate(ask.text, images=[ov.Tensor(pixels)], max_new_tokens=ask.tokens, do_sample=False)
 
 
 def screenshot(width: int, height: int) -> str:
@@ -125,75 +160,47 @@ def chat_cases() -> dict[str, tuple[int, Callable[[], list[Ask]]]]:
     return {
         "32 tokens in, 32 out": (5, lambda: [Ask(unique_prompt(16))]),
         "2,048 in, 1 out": (1, lambda: [Ask("Go.", 1, unique_prompt(2048))]),
-        "16,000 cached, 32 out": (3, lambda: [Ask(unique_prompt(8), system=long)]),
-        "64 clients, 32 in, 16 out": (1, lambda: [Ask(unique_prompt(16), 16) for _ in range(64)]),
-        "20 cached tools, 32 out": (3, lambda: [Ask(unique_prompt(16), tools=tools)]),
+        "16,000 cached, 32 out": (3, lambda: [Ask(unique_prompt(8), system=long, needs_server=True)]),
+        "64 clients, 32 in, 16 out": (1, lambda: [Ask(unique_prompt(16), 16, needs_server=True) for _ in range(64)]),
+        "20 cached tools, 32 out": (3, lambda: [Ask(unique_prompt(16), tools=tools, needs_server=True)]),
         "a schema of 300 keys, 32 out": (3, lambda: [Ask(unique_prompt(16), schema=record(300))]),
         "a 256 x 256 image, 1 out": (3, lambda: [Ask("What is this?", 1, image=screenshot(256, 256))]),
         "a 2-megapixel image, 1 out": (1, lambda: [Ask("What is this?", 1, image=screenshot(1920, 1080))]),
     }
 
 
-def seconds(run: Callable[[Any], object], requests: list[Any]) -> float:
+def seconds(run: Column, requests: list[Any]) -> float:
     with ThreadPoolExecutor(len(requests)) as pool:
         begun = time.perf_counter()
-        list(pool.map(run, requests))
+        try:
+            list(pool.map(run, requests))
+        except CannotAskError:
+            return 0
         return time.perf_counter() - begun
 
 
-def row(name: str, rounds: int, make: Callable[[], list[Any]], interfaces: dict[str, Any]) -> tuple[str, ...]:
-    """The interfaces take turns. With several rounds, the median passes over the first, which fills the cache."""
-    times = [[seconds(run, make()) if run else 0 for run in interfaces.values()] for _ in range(rounds)]
+def row(name: str, rounds: int, make: Callable[[], list[Any]], columns: list[Column | None]) -> tuple[str, ...]:
+    """The columns take turns. With several rounds, the median passes over the first, which fills the cache."""
+    times = [[seconds(run, make()) if run else 0 for run in columns] for _ in range(rounds)]
     print(name, times, flush=True)
     return name, *(f"{median:.3g}" if median else "-" for median in map(statistics.median, zip(*times, strict=True)))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("llm", help="a name in the repository")
-    parser.add_argument("embedder", help="likewise")
-    parser.add_argument("--skip", nargs="*", default=[], help="the starts of the names of rows to leave out")
-    options, port = parser.parse_args(), free_port()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        LLM(options.llm, speculation=False) as llm,
-        Encoder(options.embedder) as encoder,
-    ):
-        server = Server(
-            [
-                *OVSERVE,
-                "serve",
-                options.llm,
-                options.embedder,
-                "--no-speculation",
-                "--grpc-port",
-                str(port),
-                "--rest-port",
-            ],
-            Path(folder, "log"),
-        )
-        try:
-            server.wait_until_ready()
-            with server.running(), grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
-                rows = time_all(options, llm, encoder, server.url, channel)
-        finally:
-            server.process.kill()
-    print_table(rows)
-    for arguments in (["--help"], ["run", options.llm, "Hello", "--max-tokens", "1"]):
-        run = partial(subprocess.run, check=True, capture_output=True)
-        print(
-            "ovserve",
-            *arguments,
-            f"{statistics.median(seconds(run, [[*OVSERVE, *arguments]]) for _ in range(3)):.2f} s",
-        )
-
-
-def time_all(
-    options: argparse.Namespace, llm: LLM, encoder: Encoder, url: str, channel: grpc.Channel
-) -> list[tuple[str, ...]]:
+def our_columns(
+    options: argparse.Namespace, work: Path, stack: ExitStack
+) -> tuple[dict[str, Column], dict[str, Column]]:
+    """For chats, and for embeddings."""
+    llm, encoder = (
+        stack.enter_context(LLM(options.llm, speculation=False)),
+        stack.enter_context(Encoder(options.embedder)),
+    )
+    flags = ["--no-speculation", "--grpc-port", port := str(free_port()), "--rest-port"]
+    url = serving([*OVSERVE, "serve", options.llm, options.embedder, *flags], work, stack)
+    channel = stack.enter_context(grpc.insecure_channel(f"127.0.0.1:{port}"))
     streamed, embedder = {"model": options.llm, "stream": True}, {"model": options.embedder}
-    chats: dict[str, Callable[[Ask], object]] = {
+    chats: dict[str, Column] = {
         "Python": lambda ask: list(llm.stream(**ask.chat)),
+        "CLI": partial(on_command_line, options.llm, work),
         "OpenAI": lambda ask: post(f"{url}/v1/chat/completions", ask.chat | streamed),
         "Responses": lambda ask: post(f"{url}/v1/responses", ask.responses | streamed),
         "Anthropic": lambda ask: post(f"{url}/v1/messages", ask.anthropic | streamed),
@@ -203,7 +210,7 @@ def time_all(
             channel, options.llm, {"sampling_parameters": [json.dumps(ask.chat | {"stream": True})]}
         ),
     }
-    embeddings = dict.fromkeys(chats) | {
+    return chats, {
         "Python": encoder.embed,
         "OpenAI": lambda texts: post(f"{url}/v1/embeddings", embedder | {"input": texts}),
         "Ollama": lambda texts: post(f"{url}/api/embed", embedder | {"input": texts}),
@@ -213,11 +220,75 @@ def time_all(
         ),
         "gRPC": lambda texts: over_grpc(channel, options.embedder, {"input": texts}),
     }
-    rows = [("seconds", *chats)]
-    rows += [row(name, *case, chats) for name, case in chat_cases().items() if not name.startswith(tuple(options.skip))]
-    rows.append(row("embedding 1 text", 21, lambda: [[unique_prompt(24)]], embeddings))
-    rows.append(row("embedding 256 texts", 3, lambda: [[unique_prompt(8 + n % 120) for n in range(256)]], embeddings))
-    return rows
+
+
+def peer_columns(
+    options: argparse.Namespace, work: Path, stack: ExitStack
+) -> tuple[dict[str, Column], dict[str, Column]]:
+    chats, embeddings = dict[str, Column](), dict[str, Column]()
+    if options.ggufs:
+        (llm, vision, embedder), server = options.ggufs, [options.llama_server, "-t", str(available_cores())]
+        flags = "-np 64 -c 32768 --kv-unified --port"
+        chats["llama.cpp"] = partial(
+            on_llama_cpp, serving([*server, "-m", llm, "--mmproj", vision, *flags.split()], work, stack)
+        )
+        url = serving([*server, "-m", embedder, "--embeddings", "--port"], work, stack)
+        embeddings["llama.cpp"] = lambda texts: post(f"{url}/v1/embeddings", {"input": texts})
+    if options.exports:
+        import openvino_genai as genai
+
+        chats["openvino-genai"] = partial(on_genai, genai.VLMPipeline(options.exports[0], "CPU"))
+        pooling = genai.TextEmbeddingPipeline.PoolingType.MEAN
+        pipeline = genai.TextEmbeddingPipeline(options.exports[1], "CPU", pooling_type=pooling)
+        embeddings["openvino-genai"] = pipeline.embed_documents
+    return chats, embeddings
+
+
+def serving(command: Command, work: Path, stack: ExitStack) -> str:
+    (server,) = stack.enter_context(started({"": command}, work)).values()
+    stack.enter_context(server.running())
+    return server.url
+
+
+def time_starts(model: str, work: Path) -> None:
+    answer, cold = ["run", model, "Hello", "--max-tokens", "1"], {"XDG_CACHE_HOME": str(work / "cache")}
+    for name, line, variables, rounds in (
+        ("help", ["--help"], {}, 3),
+        ("warm", answer, {}, 3),
+        ("cold", answer, cold, 1),
+    ):
+        run = partial(subprocess.run, check=True, capture_output=True, env=os.environ | variables)
+        print(f"{name}: {statistics.median(seconds(run, [[*OVSERVE, *line]]) for _ in range(rounds)):.2f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llm", help="a name in the repository")
+    parser.add_argument("embedder", help="likewise")
+    parser.add_argument(
+        "--skip", nargs="*", default=[], help="the starts of the names of rows and columns to leave out"
+    )
+    parser.add_argument("--llama-server", default="llama-server", help="a native build of llama.cpp's server")
+    parser.add_argument("--ggufs", nargs=3, metavar=("LLM", "VISION", "EMBEDDER"), help="for llama.cpp")
+    parser.add_argument("--exports", nargs=2, metavar=("LLM", "EMBEDDER"), help="optimum-intel's, for openvino-genai")
+    options = parser.parse_args()
+    cases = chat_cases()
+    texts: dict[str, tuple[int, Callable[[], list[list[str]]]]] = {
+        "embedding 1 text": (21, lambda: [[unique_prompt(24)]]),
+        "embedding 256 texts": (3, lambda: [[unique_prompt(8 + n % 120) for n in range(256)]]),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        with ExitStack() as stack:
+            ours, theirs = our_columns(options, Path(folder), stack), peer_columns(options, Path(folder), stack)
+            names = [name for name in ours[0] | theirs[0] if not name.startswith(tuple(options.skip))]
+            rows = [
+                row(name, *case, list(map((own | other).get, names)))
+                for group, own, other in zip((cases, texts), ours, theirs, strict=True)
+                for name, case in group.items()
+                if not name.startswith(tuple(options.skip))
+            ]
+        print_table([("seconds", *names), *rows])
+        time_starts(options.llm, Path(folder))
 
 
 if __name__ == "__main__":
