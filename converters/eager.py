@@ -45,5 +45,7 @@ class EagerOperations:
         compiled, count = self._compiled[key]
         given["cos"], given["sin"] = self._model.attention.angles(np.tile(np.arange(len(arguments[0])), (3, 1)))
         states = {port.any_name: np.zeros(port.partial_shape.get_min_shape(), np.float32) for port in compiled.inputs}
-        outputs = compiled({name: given.get(name, empty) for name, empty in states.items()})
+        arrays = {name: given.get(name, empty) for name, empty in states.items()}
+        outputs = compiled.create_infer_request().infer(arrays, share_inputs=True, share_outputs=True)
+        compiled.release_memory()  # or each operation would keep its own buffers
         return [outputs[index] for index in range(count)]
