@@ -85,6 +85,11 @@ class Manifest(TextSettings, frozen=True, kw_only=True):
     def size(self) -> int:
         return sum(file.size for file in self.files.values())
 
+    @property
+    def digest(self) -> str:
+        """The same for two folders only if they hold the same files."""
+        return hashlib.sha256(msgspec.json.encode(self.files, order="sorted")).hexdigest()
+
     def check_files(self, folder: Path) -> None:
         """Sizes only: hashing would read the whole model at every load."""
         for name, file in self.files.items():

@@ -2,10 +2,15 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from importlib.resources.abc import Traversable
+from typing import Any, Literal, TypeVar
+
+import msgspec
 
 from ovserve.converters.manifest import Task
+from ovserve.errors import ModelError
 
+T = TypeVar("T")
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _COUNTS = (
     "context_length",
@@ -69,3 +74,12 @@ def parse_size(text: str) -> int:
     if not match:
         raise ValueError(f"'{text}' is not a size; write it like 12GiB.")
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** _UNITS[match[2]])
+
+
+def read_toml(file: Traversable, kind: type[T]) -> T:
+    try:
+        return msgspec.toml.decode(file.read_text(encoding="utf-8-sig"), type=kind)
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{file} is not valid: it must be saved as UTF-8.") from error
+    except msgspec.DecodeError as error:
+        raise ModelError(f"{file} is not valid: {str(error).replace('`$.', '`')}.") from error

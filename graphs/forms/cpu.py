@@ -42,13 +42,17 @@ class CpuForm:
         self._cos, self._sin = reserve((2, capacity.step_tokens, len(architecture.attention.frequencies)), np.float32)
         self._group = architecture.attention.heads // architecture.attention.key_heads
         self.key_caches: KeyCaches = {} if key_caches is None else key_caches
-        self.row_caches: list[np.ndarray] = []
+        self.state_caches: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # the convolution's and the recurrence's
         self.hidden = self._activation(architecture.hidden, self._tokens, "residual")
         self.embedded = self._activation(architecture.hidden, self._tokens, "embedded")  # the MTP head's other input
 
     @property
     def block_caches(self) -> list[np.ndarray]:
         return [cache for pair in self.key_caches.values() for cache in pair]
+
+    @property
+    def row_caches(self) -> list[np.ndarray]:
+        return [cache for pair in self.state_caches.values() for cache in pair]
 
     def feed(self, batch: Batch, hidden: np.ndarray) -> None:
         """Set the program's inputs for one step."""
@@ -159,7 +163,7 @@ class CpuForm:
         sizes, all_heads = (shape.key_size, shape.value_size), 2 * shape.key_heads + shape.value_heads
         history = reserve((rows, shape.taps - 1, shape.channels), np.float32)
         state = reserve((rows, *delta_net.state_shape(shape.value_heads, *sizes)), np.float32)
-        self.row_caches += history, state
+        self.state_caches[layer] = history, state
         mixed = (self._buffer((all_heads, max_tokens, delta_net.slot_size(*sizes)), np.float32), max_tokens)
         indices = [self._indices[name] for name in ("begins", "past", "rows", "row_begins", "intervals")]
         common: tuple[Argument, ...] = (*indices, shape.key_heads, shape.value_heads)

@@ -9,6 +9,7 @@ from ovserve.converters.manifest import Task
 from ovserve.converters.source import FolderSource
 from ovserve.engine.engine import Engine
 from ovserve.engine.events import warm_up
+from ovserve.engine.handoff import Helpers
 from ovserve.engine.stored_model import StoredModel
 from ovserve.placement.gpus import find_gpu
 from ovserve.placement.loader import Loader
@@ -39,11 +40,11 @@ class NativeBackend:
             return Needs(least, most, self._gpu.device, devices[0].total, devices[0].available)
         return Needs(least, most)
 
-    def start(self, ram: int) -> Engine:
+    def start(self, ram: int, helpers: Helpers | None = None) -> Engine:
         if ignored := self._settings.plugin_config:
             logger.warning("plugin_config (%s) has no effect on ovserve's own engine.", ", ".join(ignored))
         runner, plan = self.loader(ram).load()
-        engine = Engine(self.stored, runner, plan.capacity, plan.context_length, self._settings)
+        engine = Engine(self.stored, runner, plan.capacity, plan.context_length, self._settings, helpers or Helpers())
         warm_up(engine, self.stored.folder)
         devices = Counter(plan.gpu if stage.device == "GPU" else "the CPU" for stage in plan.stages)
         logger.info(

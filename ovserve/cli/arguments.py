@@ -48,7 +48,15 @@ def add_memory_options(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=within(1), metavar="N", help="(default: one for each physical core)")
 
 
-def add_server_options(parser: argparse.ArgumentParser) -> None:
+def add_listeners(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="(default: %(default)s)")
+    add("--rest-port", type=within(0, 65535), default=8000, metavar="PORT", help="(default: 8000)")
+    add("--grpc-port", type=within(0, 65535), default=9000, metavar="PORT", help="(default: 9000)")
+    add("--no-grpc", action="store_true", help="serve REST alone")
+
+
+def add_server_options(parser: argparse.ArgumentParser, *, follows_folders: bool = True) -> None:
     """Those that OVMS has too are also known by its spelling."""
     add = parser.add_argument_group("access").add_argument
     add("--api-key-file", "--api_key_file", metavar="FILE", help="(default: $OVSERVE_API_KEY, or no key)")
@@ -66,7 +74,8 @@ def add_server_options(parser: argparse.ArgumentParser) -> None:
         (["--poll-interval", "--file_system_poll_wait_seconds"], "poll", "for new versions; 0 is never (default: 1)"),
         (["--drain-timeout"], "drain", "for requests to finish after SIGTERM (default: 30)"),
     ):
-        add(*flags, dest=f"{field}_seconds", type=duration, metavar="TIME", help=help)
+        if follows_folders or field == "drain":
+            add(*flags, dest=f"{field}_seconds", type=duration, metavar="TIME", help=help)
     add("--hang-timeout", dest="hang_seconds", type=_long_duration, metavar="TIME", help="for one step (default: 120)")
 
 

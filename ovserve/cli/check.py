@@ -13,6 +13,7 @@ from ovserve.chat.replies import collect
 from ovserve.cli.common import given_fields, print_table
 from ovserve.cli.plan import print_plan
 from ovserve.engine.engine import Engine
+from ovserve.engine.handoff import Helpers
 from ovserve.errors import ModelError, format_size
 from ovserve.graphs.kernels.isa import best_isa
 from ovserve.placement import checks, gpus
@@ -45,7 +46,9 @@ def check(options: Namespace) -> None:
         figure = f"{format_size(used)} of {format_size(memory.loaded)} planned"
         rows.append((f"{memory.name} after loading", figure, _verdict(used <= memory.loaded * _MEMORY_MARGIN)))
 
-    model = LoadedModel(stored.folder, Engine(stored, runner, plan.capacity, plan.context_length, settings), settings)
+    model = LoadedModel(
+        stored.folder, Engine(stored, runner, plan.capacity, plan.context_length, settings, Helpers()), settings
+    )
     try:
         rows += [(f"speed, {name}", _speed(model, workload), "") for name, workload in WORKLOADS.items()]
     finally:

@@ -95,10 +95,7 @@ def _parse(line: list[str]) -> argparse.Namespace:
 
     serve = command("serve", "serve:serve", "serve models over REST and gRPC")
     serve.add_argument("models", metavar="MODEL", nargs="*", help=f"{_MODEL_HELP} (default: all, loaded on first use)")
-    serve.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
-    serve.add_argument("--rest-port", type=within(0, 65535), default=8000, metavar="PORT", help="(default: 8000)")
-    serve.add_argument("--grpc-port", type=within(0, 65535), default=9000, metavar="PORT", help="(default: 9000)")
-    serve.add_argument("--no-grpc", action="store_true", help="serve REST alone")
+    arguments.add_listeners(serve)
     serve.add_argument(
         "--version-policy",
         type=arguments.version_policy,
@@ -110,6 +107,11 @@ def _parse(line: list[str]) -> argparse.Namespace:
     arguments.add_pooling(serve)
     add_load_options(serve)
     arguments.add_server_options(serve)
+
+    cluster = command("cluster", "cluster:cluster", "serve a model from many workers, on one machine or several")
+    cluster.add_argument("file", type=Path, metavar="FILE", help="names the model, the topology and the roles")
+    arguments.add_listeners(cluster)
+    arguments.add_server_options(cluster, follows_folders=False)
 
     command("list", "models:list_models", "list the models in the repository")
     remove = command("rm", "models:remove", "delete models from the repository")

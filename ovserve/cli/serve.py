@@ -25,6 +25,10 @@ def serve(options: Namespace) -> None:
     else:
         catalogue = whole_repository(repository, settings, policy)
     host = ModelHost(catalogue, Limits(**given_fields(options, Limits)), None if options.models else repository)
+    listen(host, access, options)
+
+
+def listen(host: ModelHost, access: Access, options: Namespace) -> None:
     rest = Listener((options.host,), options.rest_port)
     grpc = None if options.no_grpc else Listener((options.host,), options.grpc_port)
     asyncio.run(serve_forever(host, access, rest, grpc, must_load=True))

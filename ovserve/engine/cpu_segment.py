@@ -1,13 +1,24 @@
 """Runs stages on our CPU kernels, as one program."""
 
+from operator import methodcaller
+
 import numpy as np
 
 from ovserve.engine.runner import rearrange_arrays
 from ovserve.engine.stored_model import StoredModel
+from ovserve.engine.tables import Part, Table, Tables, common_shape
+from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.batch import Batch, Capacity
 from ovserve.graphs.forms.cpu import CpuForm
 from ovserve.graphs.forms.cpu_buffers import Workspace
 from ovserve.graphs.stages import Stage
+
+_AXES: dict[Part, tuple[int, ...]] = {
+    "keys": (0, 3, 1, 2),
+    "values": (0, 2, 1, 3),
+    "convolution": (0, 1, 2),
+    "recurrence": (0, 1, 3, 2, 4),
+}
 
 
 class CpuSegment:
@@ -18,6 +29,7 @@ class CpuSegment:
             self._outputs = stage.build(stored.architecture, weights, form, hidden).values()
             weights.release()
         form.end_block()
+        self.tables = tables_of(form, stored.architecture)
 
     @property
     def residual(self) -> np.ndarray:
@@ -30,3 +42,12 @@ class CpuSegment:
 
     def rearrange(self, copies: list[tuple[int, int]], blocks: list[int], rows: list[int]) -> None:
         rearrange_arrays(self._form.block_caches, self._form.row_caches, copies, blocks, rows)
+
+
+def tables_of(form: CpuForm, model: Architecture) -> Tables:
+    return {
+        (part, layer): Table(cache, methodcaller("transpose", _AXES[part]), common_shape(model, part))
+        for parts, caches in ((list(_AXES)[:2], form.key_caches), (list(_AXES)[2:], form.state_caches))
+        for layer, pair in caches.items()
+        for part, cache in zip(parts, pair, strict=True)
+    }

@@ -12,8 +12,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from ovserve.engine.batching import build_batch
-from ovserve.engine.events import Cancel, Deliver, Image, Prompt, Sampled
+from ovserve.engine.events import Cancel, Choice, Deliver, Image, Prompt, Sampled
 from ovserve.engine.grammar import Grammars, Guide
+from ovserve.engine.handoff import Exchange, Handoff, Helpers
 from ovserve.engine.image_encoder import ImageEncoder
 from ovserve.engine.loop import StepLoop
 from ovserve.engine.runner import Runner
@@ -37,7 +38,8 @@ class _Job:
     sampler: Sampler
     final_length: int
     end_tokens: frozenset[int]
-    deliver: Deliver
+    deliver: Callable[[Any], None]
+    handoff: tuple[int, int] | None = None  # for one that only reads a prompt: the start, and the last token
     guide: Guide | None = None
     features: dict[bytes, np.ndarray] = field(default_factory=dict)  # by an image's digest
     chore: Future[Any] | None = None  # what another thread is doing for it
@@ -47,16 +49,27 @@ class Engine(StepLoop):
     lacks: frozenset[str] = frozenset()
 
     def __init__(
-        self, stored: StoredModel, runner: Runner, capacity: Capacity, context_length: int, settings: Settings
+        self,
+        stored: StoredModel,
+        runner: Runner,
+        capacity: Capacity,
+        context_length: int,
+        settings: Settings,
+        helpers: Helpers,
     ) -> None:
         self.context_length = context_length
-        self.scheduler = Scheduler(capacity, caching=settings.prefix_cache)
+        local_tokens = helpers.local_tokens if helpers.prefill else None
+        self.scheduler = Scheduler(capacity, caching=settings.prefix_cache, local_tokens=local_tokens)
         self._runner, self._capacity = runner, capacity
         self._vocabulary = stored.manifest.vocabulary
         self._embeddings = stored.table("embeddings")
         rescoring = stored.manifest.rescoring_stage
         self._rescoring = stored.table(rescoring) if rescoring else None
-        self._grammars, self._images = Grammars(stored.folder, self._vocabulary), ImageEncoder(stored, settings)
+        self._grammars, self._encode = (
+            Grammars(stored.folder, self._vocabulary),
+            helpers.encode or ImageEncoder(stored, settings).encode,
+        )
+        self._exchange, self._prefill, self._computed = Exchange(stored, runner.tables), helpers.prefill, 0
         self._jobs: dict[Sequence, _Job] = {}
         self.speculator = Speculator(runner.mtp, recurrent=capacity.row_bytes > 0) if settings.speculation else None
         self._stalled = False  # every job waits for a chore
@@ -70,13 +83,28 @@ class Engine(StepLoop):
             frozenset(() if options.ignore_eos and not prompt.constraint else self._vocabulary.end_tokens),
             deliver,
         )
-        self._admit(partial(self._add, sequence, job, prompt))
-        return partial(self._between_steps, partial(self._end, sequence))
+        return self._begin(sequence, job, prompt)
+
+    def prefill(self, prompt: Prompt, salt: str, start: int, deliver: Callable[[Handoff | Exception], None]) -> Cancel:
+        """Reads all but the last token for another engine, which has the keys and values before `start`."""
+        *tokens, last = prompt.tokens
+        prompt = Prompt(tokens, prompt.images, prompt.boundaries)
+        job = _Job(Sampler(Options(), [], 0, None), len(tokens) + 1, frozenset(), deliver, (start, last))
+        return self._begin(Sequence.of(prompt, salt), job, prompt)
 
     def close(self) -> None:
         super().close()
-        for name in ("_runner", "_images", "speculator"):  # an unfinished stream may still refer to the engine
+        for name in (
+            "_runner",
+            "_encode",
+            "_exchange",
+            "speculator",
+        ):  # an unfinished stream may still refer to the engine
             vars(self).pop(name, None)
+
+    def _begin(self, sequence: Sequence, job: _Job, prompt: Prompt) -> Cancel:
+        self._admit(partial(self._add, sequence, job, prompt))
+        return partial(self._between_steps, partial(self._end, sequence))
 
     def _add(self, sequence: Sequence, job: _Job, prompt: Prompt) -> None:
         def start(guide: Guide | None) -> None:
@@ -93,22 +121,18 @@ class Engine(StepLoop):
         def finish() -> None:
             if job := self._jobs.get(sequence):
                 job.chore, self._stalled = None, False
-                if (error := chore.exception()) is None:
-                    return then(chore.result())
-                self._end(sequence)
-                job.deliver(error if isinstance(error, RequestError) else EngineError(f"{reason_for(error)}."))
-            return None
+                try:
+                    then(_outcome(chore))
+                except (RequestError, EngineError) as error:
+                    self._end(sequence)
+                    job.deliver(error)
 
         self._jobs[sequence].chore = chore
         chore.add_done_callback(lambda _: self._between_steps(finish))
 
     def status(self) -> Status:
-        speculator = self.speculator
-        return (
-            replace(super().status(), drafted=speculator.drafted, accepted=speculator.accepted)
-            if speculator
-            else super().status()
-        )
+        status, speculator = replace(super().status(), computed=self._computed), self.speculator
+        return replace(status, drafted=speculator.drafted, accepted=speculator.accepted) if speculator else status
 
     @property
     def _busy(self) -> bool:
@@ -125,12 +149,27 @@ class Engine(StepLoop):
         if self._runner.mtp:
             self._runner.mtp.rearrange(step.copies, step.released[0])
         for sequence in self.scheduler.running:
-            # Only now is it known which images the prefix cache spares.
-            if sequence.unencoded and (image := sequence.next_unencoded) and not self._jobs[sequence].chore:
-                self._await(sequence, self._images.encode(image), partial(self._encoded, sequence, image))
+            if (sequence.delegated or sequence.unencoded) and not self._jobs[sequence].chore:
+                self._ask_for_help(sequence)
         self._stalled = not step.chunks
         if step.chunks:
             self._compute(step.chunks)
+
+    def _ask_for_help(self, sequence: Sequence) -> None:
+        """Only once a sequence runs is it known what the prefix cache spares."""
+        if sequence.delegated and self._prefill:
+            prompt = Prompt(list(sequence.tokens), sequence.images, sequence.boundaries)
+            chore = self._prefill(prompt, sequence.salt, sequence.computed)
+            self._await(sequence, chore, partial(self._received, sequence, len(prompt.tokens)))
+        elif image := sequence.next_unencoded:
+            self._await(sequence, self._encode(image), partial(self._encoded, sequence, image))
+
+    def _received(self, sequence: Sequence, length: int, handoff: Handoff) -> None:
+        # It may have been put out meanwhile, and have come back with less. Then it asks again.
+        if sequence.delegated and len(sequence.tokens) == length and (start := sequence.computed) >= handoff.start:
+            self._exchange.check(handoff, sequence)
+            self._exchange.write(handoff, sequence, start, self.scheduler.receive(sequence))
+            sequence.cached = handoff.cached if sequence.cached is None else sequence.cached
 
     def _plan_drafts(self, sequences: list[Sequence]) -> dict[Sequence, int]:
         room = {sequence: self._jobs[sequence].final_length - len(sequence.tokens) - 1 for sequence in sequences}
@@ -142,6 +181,7 @@ class Engine(StepLoop):
         started, batch = time.perf_counter(), build_batch(chunks)
         hidden, scores = self._runner.forward(batch, self._embed(batch, chunks))
         seconds, drafts, row = time.perf_counter() - started, sum(chunk.drafts for chunk in chunks), 0
+        self._computed += len(batch.tokens) - drafts
         events: dict[Sequence, list[Sampled | EngineError]] = {}
         for chunk in chunks:
             if chunk.completes:
@@ -157,11 +197,12 @@ class Engine(StepLoop):
                 self.speculator.pacer.timed_step(len(chunks), drafts, seconds)
         # Readers wake only now, so that they don't take the GIL in turns with the sampling.
         for sequence, own in events.items():
-            deliver = self._jobs[sequence].deliver
+            job = self._jobs[sequence]
+            results = [self._exchange.read(sequence, job.handoff[0])] if job.handoff else own
             if sequence in ended:
                 self._end(sequence)
-            for event in own:
-                deliver(event)
+            for result in results:
+                job.deliver(result)
 
     def _sample(self, chunk: Chunk, scores: np.ndarray, hidden: np.ndarray) -> list[Sampled | EngineError]:
         """A draft stands if it is the token that is drawn, and then the scores after it can be drawn from too."""
@@ -192,6 +233,9 @@ class Engine(StepLoop):
 
     def _advance(self, sequence: Sequence, scores: np.ndarray, hidden: np.ndarray) -> Sampled | EngineError:
         job = self._jobs[sequence]
+        if job.handoff:
+            sequence.tokens.append(last := job.handoff[1])
+            return Sampled(Choice(last), "length")
         try:
             choice = job.sampler.sample(scores, hidden, job.guide.allowed() if job.guide else None)
             if job.guide:
@@ -220,3 +264,9 @@ class Engine(StepLoop):
             job.deliver(error)
         while self.scheduler.cache.evict():  # some of it was to be written by the step that failed
             pass
+
+
+def _outcome(chore: Future[Any]) -> Any:
+    if (error := chore.exception()) and not isinstance(error, RequestError):
+        raise EngineError(f"{reason_for(error)}.") from error
+    return chore.result()

@@ -25,6 +25,7 @@ class Match:
     entry: Entry | None = None
     length: int = 0  # how many tokens it spares
     shared: int = 0  # the longest prefix that the prompt has in common with any entry
+    nearest: Entry | None = None  # the entry that has it
 
 
 class PrefixCache:
@@ -34,15 +35,17 @@ class PrefixCache:
 
     def find(self, keys: np.ndarray, salt: str, boundaries: tuple[int, ...]) -> Match:
         """Entries that end at the prompt's boundaries count as used, since a later turn will go back to them."""
-        best, length, shared = None, 0, 0
+        best, length, shared, nearest = None, 0, 0, None
         for entry in self.entries:
             common = common_length(entry.keys, keys) if entry.salt == salt else 0
-            whole, shared = common == len(entry.keys), max(shared, common)
+            whole = common == len(entry.keys)
+            if common > shared:
+                shared, nearest = common, entry
             if whole and common in boundaries:
                 self.touch(entry)
             if common > length and (whole or not self._recurrent):
                 best, length = entry, common
-        return Match(best, length, shared)
+        return Match(best, length, shared, nearest)
 
     def touch(self, entry: Entry) -> None:
         entry.rank = True, next(self._clock)

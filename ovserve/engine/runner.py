@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Protocol, cast
 
 import numpy as np
 
+from ovserve.engine.tables import Tables
 from ovserve.graphs.batch import Batch
 from ovserve.graphs.kernels.memory import release
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 class Segment(Protocol):
     """Owns its weights and caches, and alone knows their layout."""
+
+    tables: Tables
 
     def forward(self, batch: Batch, hidden: np.ndarray) -> tuple[np.ndarray, ...]:
         """The next hidden state; or after the head, the picked tokens' final state and scores.
@@ -28,6 +31,9 @@ class Segment(Protocol):
 class Runner:
     def __init__(self, segments: list[Segment], mtp: "MtpHead | None" = None) -> None:
         self.segments, self.mtp = segments, mtp
+        self.tables: Tables = dict(mtp.tables) if mtp else {}
+        for segment in segments:
+            self.tables |= segment.tables
 
     @property
     def residual(self) -> np.ndarray:

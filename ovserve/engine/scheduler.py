@@ -30,7 +30,9 @@ class Step:
 class Scheduler:
     """Every sequence must fit in the cache alone."""
 
-    def __init__(self, capacity: Capacity, *, caching: bool) -> None:
+    def __init__(self, capacity: Capacity, *, caching: bool, local_tokens: int | None = None) -> None:
+        """A prompt that has more than `local_tokens` to compute, or an image, is delegated."""
+        self._local_tokens = local_tokens
         self._capacity, self._caching, self._recurrent = capacity, caching, capacity.row_bytes > 0
         self.space = Space(capacity)
         self.cache = PrefixCache(self.space, recurrent=self._recurrent)
@@ -44,7 +46,8 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         """Its state is kept, for the next turn or for a retry."""
         if sequence in self.running:
-            if self._is_worth_saving(sequence, sequence.computed) and sequence.saved_row is None:
+            has_state = sequence.saved_row is None and not sequence.delegated
+            if has_state and self._is_worth_saving(sequence, sequence.computed):
                 self._save(sequence, sequence.computed, sequence.row, wanted=True)
             self._evict(sequence)
         elif sequence in self.waiting:
@@ -54,7 +57,7 @@ class Scheduler:
         """The next step. It counts as computed from here on, but one that has drafts must then be settled."""
         self._grow()
         self._admit()
-        counts = {sequence: 1 for sequence in self.running if sequence.pending == 1}
+        counts = {sequence: 1 for sequence in self.running if sequence.pending == 1 and not sequence.delegated}
         budget = self._capacity.step_tokens - len(counts)
         counts |= self._share(min(budget, PROMPT_TOKENS_BESIDE_STREAMS) if counts else budget)
         # A saved row that this step reads or writes is held to its end, even if its entry is evicted.
@@ -79,6 +82,14 @@ class Scheduler:
         if self._recurrent:
             sequence.row = rows.pop(accepted)
             self.space.rows.drop(rows)
+
+    def receive(self, sequence: Sequence) -> int:
+        """A hand-off brings a delegated sequence to its last token. Gives the row that its state must go in."""
+        sequence.delegated, sequence.computed = False, len(sequence.tokens) - 1
+        if self._is_worth_saving(sequence, sequence.computed) and self._make_room(0, self._recurrent):
+            sequence.saved_row = self.space.rows.take() if self._recurrent else None
+            self._save(sequence, sequence.computed, sequence.saved_row or sequence.row, wanted=False)
+        return sequence.saved_row or sequence.row
 
     def _with_drafts(self, chunk: Chunk, count: int) -> Chunk:
         """No sequence is put out for them."""
@@ -112,30 +123,46 @@ class Scheduler:
             # The last token is always computed, for its scores.
             keys, sequence.awaits = sequence.keys(len(sequence.tokens) - 1), None
             match = self.cache.find(keys, sequence.salt, sequence.boundaries) if self._caching else Match()
-            shared = max(match.shared, self._follow(sequence, keys, match.length))
+            delegated = self._delegates(sequence, match.length)
+            # Only one with the same prompt is worth waiting for, since a hand-off has no state from within.
+            shared = max(
+                match.shared, self._follow(sequence, keys, len(keys) if delegated else match.length + _WORTH_SHARING)
+            )
             if sequence.awaits:
                 continue
-            if not (self._start(sequence, match) or (not self.running and self._start(sequence, Match()))):
+            if delegated:  # the state will come, so any keys and values serve
+                match = Match(match.nearest, match.shared // BLOCK_TOKENS * BLOCK_TOKENS)
+            if not (
+                self._start(sequence, match, delegated)
+                or (not self.running and self._start(sequence, Match(), delegated))
+            ):
                 break
             self._plan_saves(sequence, shared)
             if len(self.running) == self._capacity.sequences:
                 break
 
-    def _follow(self, sequence: Sequence, keys: np.ndarray, cached: int) -> int:
-        """The longest prefix that it shares with a running sequence. If that has yet to compute it, it waits."""
+    def _delegates(self, sequence: Sequence, cached: int) -> bool:
+        if self._local_tokens is None:
+            return False
+        has_image = any(image.end > cached for image in sequence.images)
+        return has_image or len(sequence.tokens) - 1 - cached > self._local_tokens
+
+    def _follow(self, sequence: Sequence, keys: np.ndarray, least: int) -> int:
+        """The longest prefix that it shares with a running sequence. It waits for one of `least` tokens or more."""
         longest = 0
         for leader in self.running if self._caching else ():
             common = common_length(leader.keys(len(keys)), keys) if leader.salt == sequence.salt else 0
             longest = max(longest, common)
-            if common >= max(cached + _WORTH_SHARING, leader.computed + 1):
+            if common >= max(least, _WORTH_SHARING, leader.computed + 1):
                 planned = [n for n in leader.saves if common - _WORTH_SAVING < n <= common and n > leader.computed]
                 length = max(planned, default=common)
                 leader.saves[length], sequence.awaits = True, (leader, length)
                 break
         return longest
 
-    def _start(self, sequence: Sequence, match: Match) -> bool:
-        blocks, rows = (match.entry.blocks[: blocks_for(match.length)], match.entry.rows) if match.entry else ([], ())
+    def _start(self, sequence: Sequence, match: Match, delegated: bool) -> bool:
+        blocks = match.entry.blocks[: blocks_for(match.length)] if match.entry else []
+        rows = match.entry.rows if match.entry and not delegated else ()
         whole = blocks[: match.length // BLOCK_TOKENS]
         # A spare block for each running sequence keeps a newcomer from being evicted at once.
         needed = blocks_for(len(sequence.tokens)) - len(whole)
@@ -149,12 +176,10 @@ class Scheduler:
         sequence.blocks = whole + [self.space.blocks.take() for _ in range(needed)]
         # The block that the prefix ends in is copied, as its owner may write the rest of it.
         self._copies += zip(blocks[len(whole) :], sequence.blocks[len(whole) :], strict=False)
-        sequence.row, sequence.saved_row, sequence.computed = (
-            self.space.rows.take(),
-            next(iter(rows), None),
-            match.length,
-        )
-        sequence.cached = match.length if sequence.cached is None else sequence.cached
+        sequence.row, sequence.saved_row = self.space.rows.take(), next(iter(rows), None)
+        sequence.computed, sequence.delegated = match.length, delegated
+        if sequence.cached is None and not delegated:
+            sequence.cached = match.length
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True
@@ -225,3 +250,4 @@ class Scheduler:
         self.space.blocks.drop(sequence.blocks)
         self.space.rows.drop(row for row in (sequence.row, sequence.saved_row) if row is not None)
         sequence.computed, sequence.blocks, sequence.row, sequence.saved_row = 0, [], ZERO_ROW, None
+        sequence.delegated = False

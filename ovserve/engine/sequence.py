@@ -24,12 +24,10 @@ class Sequence:
     cached: int | None = None  # tokens of the prompt that it was spared
     saves: dict[int, bool] = field(default_factory=dict)  # lengths to keep its state at, and whether that is wanted
     awaits: tuple["Sequence", int] | None = None  # another that is computing this much of its prompt
+    delegated: bool = False  # it waits for a hand-off; until then it has the keys and values computed, but no state
 
     def __post_init__(self) -> None:
-        self._prompt_keys = np.array(self.tokens, np.int64)
-        for image in self.images:  # no token's id is negative
-            words = np.frombuffer(image.digest, np.int64) | np.int64(-(2**63))
-            self._prompt_keys[image.start : image.end] = np.resize(words, image.end - image.start)
+        self._prompt_keys = prompt_keys(self.tokens, self.images)
         self._positions = _image_positions(len(self.tokens), self.images) if self.images else None
 
     @classmethod
@@ -49,7 +47,7 @@ class Sequence:
     def computable(self) -> int:
         """The pending tokens before an image that is still being encoded."""
         image = self.next_unencoded
-        return max(0, image.start - self.computed) if image else self.pending
+        return 0 if self.delegated else max(0, image.start - self.computed) if image else self.pending
 
     def keys(self, length: int) -> np.ndarray:
         """What the prefix cache knows its first tokens by."""
@@ -87,6 +85,18 @@ class Chunk:
     def completes(self) -> bool:
         """Whether it reaches the last token, so that the next can be sampled."""
         return self.end >= len(self.sequence.tokens)
+
+
+def prompt_keys(tokens: list[int], images: tuple[Image, ...]) -> np.ndarray:
+    keys = np.array(tokens, np.int64)
+    for image in images:
+        keys[image.start : image.end] = image_keys(image.digest, image.end - image.start)
+    return keys
+
+
+def image_keys(digest: bytes, count: int) -> np.ndarray:
+    """No token's id is negative."""
+    return np.resize(np.frombuffer(digest, np.int64) | np.int64(-(2**63)), count)
 
 
 def _image_positions(length: int, images: tuple[Image, ...]) -> np.ndarray:

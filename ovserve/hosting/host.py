@@ -14,17 +14,25 @@ from ovserve.hosting.limits import Limits
 from ovserve.hosting.metrics import Metrics
 from ovserve.hosting.model import Model
 from ovserve.hosting.offers import Catalogue, Survey, survey
+from ovserve.hosting.worker import StartWorker
 from ovserve.repository.names import is_version
 from ovserve.repository.repository import Repository
+from ovserve.worker.client import ProcessWorker
 
 logger = logging.getLogger(__name__)
 _TEND_SECONDS = 0.1
 
 
 class ModelHost:
-    def __init__(self, catalogue: Catalogue, limits: Limits, repository: Repository | None = None) -> None:
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        limits: Limits,
+        repository: Repository | None = None,
+        start_worker: StartWorker = ProcessWorker.start,
+    ) -> None:
         """It has a `repository` if it offers all of that, and then clients may pull into it."""
-        self.repository = repository
+        self.repository, self._start_worker = repository, start_worker
         self.models: dict[str, Model] = {}
         self.draining = False
         self.metrics = Metrics(self.models)
@@ -71,15 +79,15 @@ class ModelHost:
     @asynccontextmanager
     async def use(self, reference: str | None, task: Task | None = None) -> AsyncIterator[Lease]:
         """One request's hold on a loaded version."""
-        arrived, (model, number) = time.monotonic(), await self.find(reference)
-        with self.metrics.request(model.name):
+        model, number = await self.find(reference)
+        with self.metrics.request(model.name) as tally:
             if self.draining:
                 raise UnavailableError("The server is shutting down.")
             with model.admitted(1):
                 async with model.use(number) as instance:
                     if task not in (None, instance.task):
                         raise RequestError(f"'{model.name}' is a model for {instance.task}, not for {task}.", "model")
-                    yield Lease(model, instance, self.metrics, arrived, self._limits.reader_seconds)
+                    yield Lease(model, instance, self.metrics, tally, self._limits.reader_seconds)
 
     @asynccontextmanager
     async def generate(self, reference: str | None, prepare: Prepare) -> AsyncIterator[Run]:
@@ -123,7 +131,7 @@ class ModelHost:
         self._ledger.shared = len(surveys) > 1 or any(s.offer.policy and len(s.present) > 1 for s in surveys.values())
         for name, found in surveys.items():
             if name not in self.models:
-                self.models[name] = Model(found, self._ledger, self._limits)
+                self.models[name] = Model(found, self._start_worker, self._ledger, self._limits)
             self.models[name].survey = found
         return changed
 

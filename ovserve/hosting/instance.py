@@ -3,16 +3,13 @@
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-
-import psutil
+from contextlib import contextmanager
 
 from ovserve.backends.backend import Needs
 from ovserve.chat.model import LoadedModel
 from ovserve.converters.manifest import Task
 from ovserve.hosting.offers import Candidate
-from ovserve.worker.client import Worker
-from ovserve.worker.watchdog import held_memory
+from ovserve.hosting.worker import Worker
 
 
 class Instance:
@@ -39,13 +36,6 @@ class Instance:
     @property
     def idle(self) -> bool:
         return self.ready and not self.users
-
-    @property
-    def held(self) -> int:
-        """Bytes of RAM that its end would free."""
-        with suppress(OSError, psutil.Error):
-            return held_memory(self.worker.process.pid)
-        return 0
 
     @contextmanager
     def used(self) -> Iterator[None]:

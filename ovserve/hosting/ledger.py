@@ -23,7 +23,7 @@ class Ledger:
 
     @property
     def total(self) -> int:
-        present = available_memory() + sum(tenant.held for tenant in self.tenants)
+        present = available_memory() + sum(tenant.worker.held for tenant in self.tenants)
         return min(self._limits.memory_limit or present, present)
 
     async def admit(self, instance: Instance, needs: Needs, replaced: list[Instance]) -> tuple[int, int]:
@@ -71,7 +71,7 @@ class Ledger:
 
 def _occupied(leaving: Iterable[Instance]) -> int:
     """What is on its way out won't fill its caches, so only what it holds now stands in the way."""
-    return sum(max(tenant.needs.ram, tenant.held) for tenant in leaving)
+    return sum(max(tenant.needs.ram, tenant.worker.held) for tenant in leaving)
 
 
 def _fits_gpu(needs: Needs, tenants: Iterable[Instance]) -> bool:

@@ -11,15 +11,23 @@ from ovserve.graphs.errors import reason_for
 from ovserve.hosting.instance import Instance
 from ovserve.hosting.ledger import Ledger
 from ovserve.hosting.limits import Limits
-from ovserve.worker.client import Worker
+from ovserve.hosting.worker import StartWorker
 
 logger = logging.getLogger(__name__)
 
 
-async def load(instance: Instance, replaced: list[Instance], ledger: Ledger, limits: Limits, *, verify: bool) -> None:
+async def load(
+    instance: Instance,
+    replaced: list[Instance],
+    start_worker: StartWorker,
+    ledger: Ledger,
+    limits: Limits,
+    *,
+    verify: bool,
+) -> None:
     started, version, settings = time.monotonic(), instance.version, instance.candidate.settings
     try:
-        instance.worker = worker = await Worker.start(limits.hang_seconds)
+        instance.worker = worker = await start_worker(limits.hang_seconds)
     except OSError as error:
         raise ModelError(f"No worker can be started for {version}: {error.strerror}.") from error
     worker.ended.add_done_callback(lambda _: ledger.tenants.discard(instance))

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -20,6 +21,21 @@ _OUTCOMES = (
     (RequestError, "invalid"),
     (BaseException, "failed"),
 )
+
+
+@dataclass
+class Tally:
+    model: str
+    arrived: float
+    outcome: str = "ok"
+
+    @contextmanager
+    def judged(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.outcome = next(name for kind, name in _OUTCOMES if isinstance(error, kind))
+            raise
 
 
 class Metrics:
@@ -46,36 +62,40 @@ class Metrics:
         return generate_latest(self._registry)
 
     @contextmanager
-    def request(self, model: str) -> Iterator[None]:
-        outcome, arrived = "ok", time.monotonic()
+    def request(self, model: str) -> Iterator[Tally]:
+        tally = Tally(model, time.monotonic())
         try:
-            yield
-        except BaseException as error:
-            outcome = next(name for kind, name in _OUTCOMES if isinstance(error, kind))
-            raise
+            with tally.judged():
+                yield tally
         finally:
-            self._requests.labels(model, outcome).inc()
-            self._duration.labels(model).observe(time.monotonic() - arrived)
+            self._requests.labels(model, tally.outcome).inc()
+            self._duration.labels(model).observe(time.monotonic() - tally.arrived)
 
-    async def observe(self, model: str, deltas: AsyncIterator[Delta], arrived: float) -> AsyncGenerator[Delta]:
+    async def observe(self, tally: Tally, deltas: AsyncIterator[Delta]) -> AsyncGenerator[Delta]:
+        model = tally.model
         generated, first_at, first_reply = self._generated.labels(model), 0.0, 0
-        async for delta in deltas:
-            if delta.tokens and not first_at:
-                first_at = time.monotonic()
-                self._first_token.labels(model).observe(first_at - arrived)
-            generated.inc(len(delta.tokens))
-            first_reply += 0 if delta.index else len(delta.tokens)
-            if delta.finish_reason and not delta.index and first_reply > 1:
-                self._token_time.labels(model).observe((time.monotonic() - first_at) / (first_reply - 1))
-            if delta.usage:
-                self._prompt.labels(model).inc(delta.usage.prompt_tokens)
-                self._cached.labels(model).inc(delta.usage.cached_tokens)
-            yield delta
+        with tally.judged():  # a stream's error goes to the client as an event, and no further
+            async for delta in deltas:
+                if delta.tokens and not first_at:
+                    first_at = time.monotonic()
+                    self._first_token.labels(model).observe(first_at - tally.arrived)
+                generated.inc(len(delta.tokens))
+                first_reply += 0 if delta.index else len(delta.tokens)
+                if delta.finish_reason and not delta.index and first_reply > 1:
+                    self._token_time.labels(model).observe((time.monotonic() - first_at) / (first_reply - 1))
+                if delta.usage:
+                    self._prompt.labels(model).inc(delta.usage.prompt_tokens)
+                    self._cached.labels(model).inc(delta.usage.cached_tokens)
+                yield delta
 
     def collect(self) -> Iterator[Metric]:
         restarts = CounterMetricFamily("ovserve_worker_restarts", "Workers that died or hung", labels=["model"])
         waiting = GaugeMetricFamily("ovserve_requests_waiting", "Sequences in the queue", labels=["model"])
         gauges = [GaugeMetricFamily(f"ovserve_{name}", text, labels=["model", "version"]) for name, text in _GAUGES]
+        by_replica = [
+            GaugeMetricFamily(f"ovserve_replica_{name}", text, labels=["model", "role", "replica"])
+            for name, text in _REPLICA_GAUGES
+        ]
         for name, model in self._models.items():
             loaded = {i.version.number: i for i in model.instances if i.loaded_at is not None}
             restarts.add_metric([name], model.restarts)
@@ -83,7 +103,12 @@ class Metrics:
             for number, instance in loaded.items():
                 for gauge, value in zip(gauges, _readings(instance), strict=True):
                     gauge.add_metric([name, str(number)], value)
-        yield from (restarts, waiting, *gauges)
+                for labels, status in instance.worker.replicas.items():
+                    for gauge, value in zip(
+                        by_replica, (status.running + status.waiting, status.computed), strict=True
+                    ):
+                        gauge.add_metric([name, *labels], value)
+        yield from (restarts, waiting, *gauges, *by_replica)
 
 
 _GAUGES = (
@@ -95,6 +120,10 @@ _GAUGES = (
     ("drafted_tokens", "Drafts that have been checked since the worker started"),
     ("accepted_tokens", "Those of them that stood"),
 )
+_REPLICA_GAUGES = (
+    ("requests", "Sequences or images that a cluster's replica is working on"),
+    ("computed_tokens", "Tokens that it has computed or encoded since it started"),
+)
 
 
 def _readings(instance: Instance) -> tuple[float, ...]:
@@ -103,7 +132,7 @@ def _readings(instance: Instance) -> tuple[float, ...]:
         instance.ready,
         status.running,
         status.cache_usage,
-        instance.held,
+        instance.worker.held,
         instance.needs.most_ram,
         status.drafted,
         status.accepted,

@@ -16,6 +16,7 @@ from ovserve.hosting.limits import Limits
 from ovserve.hosting.loading import load
 from ovserve.hosting.offers import Candidate, Policy, Survey
 from ovserve.hosting.setbacks import Setbacks
+from ovserve.hosting.worker import StartWorker
 from ovserve.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -27,12 +28,12 @@ _SETTLE_SECONDS = 1
 
 
 class Model:
-    def __init__(self, survey: Survey, ledger: Ledger, limits: Limits) -> None:
+    def __init__(self, survey: Survey, start_worker: StartWorker, ledger: Ledger, limits: Limits) -> None:
         self.name, self.survey = survey.offer.name, survey
         self.instances: list[Instance] = []  # loading, ready or draining
         self.sequences = 0  # admitted, whether running or waiting
         self.restarts = 0
-        self._ledger, self._limits, self._setbacks = ledger, limits, Setbacks()
+        self._start_worker, self._ledger, self._limits, self._setbacks = start_worker, ledger, limits, Setbacks()
         self._current: Instance | None = None  # answers the bare name
         self._warm = survey.offer.preload  # it is meant to be loaded now
         self._stopped = False
@@ -60,7 +61,8 @@ class Model:
     @property
     def healthy(self) -> bool:
         """False if it is meant to be loaded, and isn't. Requests that are held for a swap will be answered."""
-        return not self._warm or bool(self._current and (self._current.ready or self._current.made_way))
+        current = self._current
+        return not self._warm or bool(current and ((current.ready and current.worker.available) or current.made_way))
 
     def find(self, number: int | None) -> Candidate:
         if found := self.default if number is None else next((c for c in self.listed if c.number == number), None):
@@ -207,7 +209,8 @@ class Model:
         # Hashing takes long, and pays only if there is a good version to keep.
         verify = len(self.survey.candidates) > 1 or bool(self._current and self._current.ready)
         try:
-            await load(instance, self._outdated() if newest else [], self._ledger, self._limits, verify=verify)
+            replaced = self._outdated() if newest else []
+            await load(instance, replaced, self._start_worker, self._ledger, self._limits, verify=verify)
         except ModelError as error:
             if self._setbacks.failed_to_load(instance.candidate, error):
                 logger.error("%s can't be loaded: %s", instance.version, error)

@@ -88,15 +88,15 @@ def whole_repository(repository: Repository, settings: Mapping[str, Any], policy
 
 
 def chosen_models(
-    repository: Repository, models: list[str], settings: Mapping[str, Any], policy: Policy | None
+    repository: Repository, models: list[str], settings: Mapping[str, Any], policy: Policy | None, *, pin: bool = False
 ) -> Catalogue:
-    """Pulls what is missing. A model follows its new versions, unless one of them was named."""
+    """Pulls what is missing. A model follows its new versions, unless one of them was named or is to be pinned."""
     offers: dict[str, Offer] = {}
     for model in models:
         version = repository.resolve(model, settings.get("engine", "auto"), settings.get("task"))
         home = version.folder.parent if version.numbered else version.folder
         named = model.endswith(f"@{version.number}") or (version.numbered and Path(model).resolve() == version.folder)
-        pinned = named or version != versions_in(home, version.name)[-1]
+        pinned = pin or named or version != versions_in(home, version.name)[-1]
         chosen = Policy(specific=(version.number,)) if pinned else policy
         if earlier := offers.get(version.name):
             if earlier.home.resolve() != home.resolve():

@@ -9,6 +9,7 @@ import msgspec
 
 from ovserve.errors import ModelError
 from ovserve.graphs.runtime import core
+from ovserve.settings import read_toml
 
 _PROFILES = files("ovserve.configs.profiles")
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e6)]
@@ -42,10 +43,7 @@ def read_profile(name: str, ram: int) -> Gpu:
     file = Path(name) if Path(name).is_file() else _PROFILES / f"{name}.toml"
     if not file.is_file():
         raise ModelError(f"There is no profile '{name}'; give a file, or one of {', '.join(profile_names())}.")
-    try:
-        profile = msgspec.toml.decode(file.read_text(encoding="utf-8-sig"), type=_Profile)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ModelError(f"The profile {name} is not valid: {error}.") from error
+    profile = read_toml(file, _Profile)
     if (profile.memory_gib is None) == (profile.ram_share is None):
         raise ModelError(f"The profile {name} needs either memory_gib or ram_share.")
     memory = ram * profile.ram_share if profile.ram_share else (profile.memory_gib or 0) * 2**30

@@ -1,7 +1,8 @@
 """Builds the segments that run on the CPU: on our kernels, or on OpenVINO's ops if they don't cover it."""
 
 from ovserve.engine.cpu_segment import CpuSegment
-from ovserve.engine.paged_segment import CompiledStage, PagedSegment, Target
+from ovserve.engine.paged_cache import Target
+from ovserve.engine.paged_segment import CompiledStage, PagedSegment
 from ovserve.engine.runner import Segment
 from ovserve.engine.speculation.mtp import MtpHead
 from ovserve.engine.stored_model import StoredModel

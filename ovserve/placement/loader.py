@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 from platformdirs import user_cache_path
 
-from ovserve.engine.paged_segment import CompiledStage, CompileError, PagedSegment, Target
+from ovserve.engine.paged_cache import Target
+from ovserve.engine.paged_segment import CompiledStage, CompileError, PagedSegment
 from ovserve.engine.runner import Runner, Segment
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.errors import format_size, reason_for

@@ -109,10 +109,10 @@ def versions_in(home: Path, name: str, graph: Path | None = None) -> list[Versio
     return numbered
 
 
-def models_in(root: Path) -> Iterator[tuple[str, Path]]:
+def models_in(root: Path, under: str | None = None) -> Iterator[tuple[str, Path]]:
     """The names and folders that may be models: those like `model` and `org/model`."""
     for first in filter(names.is_name, _listing(root)):
-        if (root / first).is_dir():
+        if under in (None, first) and (root / first).is_dir():
             yield first, root / first
             is_model = bool(versions_in(root / first, first))
             for second in _listing(root / first):

@@ -24,10 +24,8 @@ class Repository:
 
     def versions(self, name: str | None = None) -> list[Version]:
         """The versions of one model or of all, oldest first. Stray folders are ignored."""
-        homes = (
-            [(name, home) for found, home in models_in(self.root) if found == name] if name else models_in(self.root)
-        )
-        return [version for name, home in homes for version in versions_in(home, name)]
+        homes = models_in(self.root, name.partition("/")[0] if name else None)
+        return [version for found, home in homes if name in (None, found) for version in versions_in(home, found)]
 
     def find(self, reference: str) -> Version:
         """`name` is its latest version."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import psutil
 from msgspec import Struct
 
 from ovserve.backends.backend import Tensors
@@ -20,7 +21,7 @@ from ovserve.settings import Settings
 from ovserve.tensors import Signature, Tensor
 from ovserve.worker import messages
 from ovserve.worker.messages import Abort, Call, Failed, Heartbeat, Load, Loaded, Open, Opened, Result, Submit, Token
-from ovserve.worker.watchdog import watch_load
+from ovserve.worker.watchdog import held_memory, watch_load
 
 _COMMAND = [sys.executable, "-P", "-m", "ovserve.worker"]
 _READ_BUFFER_BYTES = 16 << 20
@@ -28,13 +29,14 @@ _READ_BUFFER_BYTES = 16 << 20
 _SILENCE_SECONDS, _CHECK_SECONDS = 20, 0.25
 
 
-class Worker:
-    """Once loaded, it is a `TokenEngine`, or takes calls if it has a signature."""
+class ProcessWorker:
+    available = True
 
     def __init__(self, process: asyncio.subprocess.Process, hang_seconds: float) -> None:
         self.process, self.status, self._hang_seconds = process, Status(), hang_seconds
         self.context_length, self.lacks = 0, frozenset[str]()
         self.signature: Signature | None = None
+        self.replicas: Mapping[tuple[str, str], Status] = {}
         self._numbers, self._receivers = itertools.count(), dict[int, Callable[[Any], None]]()
         self._replies: asyncio.Queue[Any] = asyncio.Queue()
         self._silence, self._verdict = 0.0, ""
@@ -43,10 +45,16 @@ class Worker:
         self.ended = asyncio.create_task(self._read())  # its result says how
 
     @classmethod
-    async def start(cls, hang_seconds: float) -> "Worker":
+    async def start(cls, hang_seconds: float) -> "ProcessWorker":
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(*_COMMAND, stdin=pipe, stdout=pipe, limit=_READ_BUFFER_BYTES)
         return cls(process, hang_seconds)
+
+    @property
+    def held(self) -> int:
+        with suppress(OSError, psutil.Error):
+            return held_memory(self.process.pid)
+        return 0
 
     async def open(self, version: Version, settings: Settings, ram: int, *, verify: bool) -> Opened:
         return await self._ask(Open(version, settings, ram, verify, *log_settings()))

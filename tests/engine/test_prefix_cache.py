@@ -6,7 +6,7 @@ import pytest
 import ovserve
 from ovserve.graphs.kernels.memory import release, reserve
 from tests.support.images import image_part
-from tests.support.models import ALL_CASES, random_tokens, user
+from tests.support.models import ALL_CASES, random_tokens, top_logprobs, user
 
 SYSTEM = [{"role": "system", "content": "The code is 4821. " + "Answer briefly and clearly. " * 30}]
 TOOLS = next(case["request"]["tools"] for case in ALL_CASES if case["id"] == "tool_parallel-0")
@@ -14,7 +14,7 @@ TOOLS = next(case["request"]["tools"] for case in ALL_CASES if case["id"] == "to
 
 def logprobs(llm, tokens):
     reply = llm.complete(tokens, max_tokens=3, logprobs=20, temperature=0, ignore_eos=True)
-    return reply.usage.cached_tokens, [[other.logprob for other in token.alternatives] for token in reply.logprobs]
+    return reply.usage.cached_tokens, top_logprobs(reply)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The toy models' known answers at INT4, through each protocol's own SDK and Qwen's own template."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
@@ -27,20 +26,12 @@ def server(qwen_toys):
         yield sdks.with_other_clients(server)
 
 
-def expected(case):
-    message = case["message"]
-    calls = [
-        (call["function"]["name"], json.loads(call["function"]["arguments"])) for call in message.get("tool_calls", [])
-    ]
-    return sdks.Answer(message.get("reasoning_content", ""), message["content"], calls, len(case["output_ids"]))
-
-
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_one_at_a_time(server, protocol, stream):
     for case in CASES:
         answer = PROTOCOLS[protocol](server, case, stream)
-        assert answer == expected(case), (case["model"], case["id"])
+        assert answer == sdks.expected(case), (case["model"], case["id"])
         # The other protocols can't keep the order of a tool's keys.
         if protocol == "chat" or "tools" not in case["request"]:
             assert answer.prompt_tokens == len(case["prompt_ids"]), (case["model"], case["id"])
@@ -50,7 +41,7 @@ def test_all_at_once(server):
     work = list(product(CASES, PROTOCOLS.values(), [False, True]))
     with ThreadPoolExecutor(len(work)) as pool:
         answers = list(pool.map(lambda job: job[1](server, job[0], job[2]), work))
-    assert answers == [expected(case) for case, *_ in work]
+    assert answers == [sdks.expected(case) for case, *_ in work]
 
 
 def test_video_is_refused_by_name(server):

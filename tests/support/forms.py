@@ -7,7 +7,8 @@ import numpy as np
 
 from ovserve.engine.batching import build_batch
 from ovserve.engine.cpu_segment import CpuSegment
-from ovserve.engine.paged_segment import CompiledStage, PagedSegment, Target
+from ovserve.engine.paged_cache import Target
+from ovserve.engine.paged_segment import CompiledStage, PagedSegment
 from ovserve.engine.sequence import Chunk, Sequence
 from ovserve.engine.space import blocks_for
 from ovserve.engine.stored_model import StoredModel

@@ -77,6 +77,10 @@ def reference_logits(source, tokens):
         return model(torch.tensor([tokens])).logits[0].numpy()
 
 
+def top_logprobs(reply):
+    return [[other.logprob for other in token.alternatives] for token in reply.logprobs]
+
+
 def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(0, 2000, count).tolist()
 

@@ -19,6 +19,14 @@ class Answer:
     prompt_tokens: int = field(default=0, compare=False)
 
 
+def expected(case):
+    message = case["message"]
+    found = [
+        (call["function"]["name"], json.loads(call["function"]["arguments"])) for call in message.get("tool_calls", [])
+    ]
+    return Answer(message.get("reasoning_content", ""), message["content"], found, len(case["output_ids"]))
+
+
 def with_other_clients(server):
     url = f"http://{server.address}"
     server.anthropic = anthropic.Anthropic(

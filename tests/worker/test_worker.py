@@ -9,7 +9,7 @@ from ovserve.backends.native import NativeBackend
 from ovserve.errors import ModelError
 from ovserve.settings import Settings
 from ovserve.worker import client as worker_client
-from ovserve.worker.client import Worker
+from ovserve.worker.client import ProcessWorker
 from ovserve.worker.watchdog import held_memory
 from tests.support.models import user
 from tests.support.server import served
@@ -22,7 +22,7 @@ def load(version, limit=8 << 30, hang_seconds=120, *, opened=True):
     """Gives the fields of the loaded worker's /proc/PID/status."""
 
     async def run():
-        worker = await Worker.start(hang_seconds)
+        worker = await ProcessWorker.start(hang_seconds)
         try:
             if opened:
                 await worker.open(version, Settings("CPU"), limit, verify=False)

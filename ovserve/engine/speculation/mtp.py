@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ovserve.engine.batching import build_batch
+from ovserve.engine.cpu_segment import tables_of
 from ovserve.engine.runner import rearrange_arrays
 from ovserve.engine.sequence import Chunk, Sequence
 from ovserve.engine.stored_model import StoredModel
@@ -56,6 +57,7 @@ class MtpHead:
         self._filling = CpuForm(model, capacity, workspace, form.key_caches)
         self._filling.remember(*decoder.mtp_keys(self._filling, self._filling.hidden, self._filling.embedded))
         self._filling.end_block()
+        self.tables = tables_of(form, model)
         for stage in (MTP, "head"):
             stored.weights(stage).release()
         specials = [token.id for token in stored.manifest.vocabulary.added if token.id >= self._frequent]

@@ -1,0 +1,30 @@
+"""`cluster`."""
+
+import logging
+from argparse import Namespace
+from dataclasses import replace
+from functools import partial
+
+from ovserve.cli.common import given_fields
+from ovserve.cli.serve import listen, read_access
+from ovserve.cluster.config import read_cluster
+from ovserve.cluster.connection import connected
+from ovserve.hosting.host import ModelHost
+from ovserve.hosting.limits import Limits
+from ovserve.hosting.offers import chosen_models
+from ovserve.logs import start_logging
+from ovserve.repository.repository import Repository
+from ovserve.settings import Settings
+
+
+def cluster(options: Namespace) -> None:
+    start_logging(logging.INFO)
+    config, access = read_cluster(options.file), read_access(options, "OVSERVE_API_KEY")
+    settings = config.settings | given_fields(options, Settings)
+    # Replicas can't hold two versions at once, so it keeps the one that it starts with.
+    catalogue = chosen_models(Repository(options.repo), [config.model], settings, None, pin=True)
+    with connected(config):
+        from ovserve.cluster.worker import ClusterWorker
+
+        limits = replace(Limits(**given_fields(options, Limits)), poll_seconds=0)
+        listen(ModelHost(catalogue, limits, start_worker=partial(ClusterWorker.start, config)), access, options)

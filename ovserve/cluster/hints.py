@@ -1,0 +1,22 @@
+"""Describes requests, and the contents of caches, in the terms that routers compare."""
+
+from ovserve.cluster.affinity import Hint, Mark, marks_of, resumable_lengths
+from ovserve.engine.events import Image, Prompt
+from ovserve.engine.prefix_cache import Entry
+from ovserve.engine.sequence import image_keys, prompt_keys
+
+
+def prompt_hint(prompt: Prompt, salt: str) -> Hint:
+    return Hint(prompt_keys(prompt.tokens, prompt.images), salt, prompt.boundaries)
+
+
+def image_hint(image: Image) -> Hint:
+    return Hint(image_keys(image.digest, image.end - image.start), "", (image.end - image.start,))
+
+
+def entry_marks(entry: Entry) -> set[Mark]:
+    return marks_of(entry.keys, entry.salt, resumable_lengths(len(entry.keys), recurrent=bool(entry.rows)))
+
+
+def image_marks(digest: bytes, tokens: int) -> set[Mark]:
+    return marks_of(image_keys(digest, tokens), "", [tokens])

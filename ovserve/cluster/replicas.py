@@ -1,0 +1,186 @@
+"""What runs in Ray Serve's replicas: an engine, or the vision stage alone."""
+
+import asyncio
+import logging
+import os
+import sys
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import ray
+from ray import serve
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray.serve._private import replica as serve_replica
+from ray.serve.handle import DeploymentHandle
+
+from ovserve.backends.backend import choose_device
+from ovserve.backends.opening import open_backend
+from ovserve.cluster.affinity import Hint, Mark
+from ovserve.cluster.calls import Callee, relay
+from ovserve.cluster.hints import entry_marks, image_hint, image_marks, prompt_hint
+from ovserve.converters.manifest import read_manifest
+from ovserve.engine.events import Cancel, Image, Prompt
+from ovserve.engine.handoff import Handoff, Helpers
+from ovserve.engine.image_encoder import ImageEncoder
+from ovserve.engine.prefix_cache import Entry
+from ovserve.engine.status import Status
+from ovserve.engine.stored_model import StoredModel
+from ovserve.errors import ContextLengthError, EngineError, ModelError, RequestError
+from ovserve.graphs.errors import reason_for
+from ovserve.logs import start_logging
+from ovserve.placement.machine import available_cores, available_memory
+from ovserve.repository.layouts import Version
+from ovserve.request import Options
+from ovserve.settings import Settings
+
+logger = logging.getLogger(__name__)
+_LOOPBACK = "127.0.0.1"
+Deliver = Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    version: Version
+    digest: str | None  # of a converted model's files on the server
+    settings: Settings
+    cpus: float
+    local_tokens: int
+    hang_seconds: float
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    status: Status
+    context_length: int = 0
+    lacks: frozenset[str] = frozenset()
+
+
+class EngineReplica:
+    """Its role is whatever it is asked for, and whom it can ask for help."""
+
+    async def __init__(  # type: ignore[misc]
+        self, assignment: Assignment, prefill: DeploymentHandle | None = None, encode: DeploymentHandle | None = None
+    ) -> None:
+        self._name, self._loop, self._hang_seconds = _own_name(), asyncio.get_running_loop(), assignment.hang_seconds
+        self._prefiller = prefill and Callee(prefill, "prefill", assignment.hang_seconds)
+        self._encoder = encode and Callee(encode, "encode", assignment.hang_seconds)
+        self._marks: dict[Entry, set[Mark]] = {}
+        helpers = Helpers(self._encode if encode else None, self._prefill if prefill else None, assignment.local_tokens)
+        self._engine = await asyncio.to_thread(_load_engine, assignment, helpers)
+
+    async def generate(self, prompt: Prompt, options: Options, index: int, hint: Hint) -> AsyncGenerator[Any]:
+        async with aclosing(self._relay(prompt, partial(self._engine.submit, prompt, options, index))) as batches:
+            async for batch in batches:
+                yield batch
+
+    async def prefill(self, prompt: Prompt, start: int, hint: Hint) -> AsyncGenerator[Any]:
+        async with aclosing(self._relay(prompt, partial(self._engine.prefill, prompt, hint.salt, start))) as batches:
+            async for batch in batches:
+                yield batch
+
+    async def report(self) -> Report:
+        return Report(self._name, self._engine.status(), self._engine.context_length, self._engine.lacks)
+
+    async def record_routing_stats(self) -> dict[str, Any]:
+        entries = list(self._engine.scheduler.cache.entries) if hasattr(self._engine, "scheduler") else []
+        self._marks = {entry: self._marks.get(entry) or entry_marks(entry) for entry in entries}
+        return {"marks": frozenset[Mark]().union(*self._marks.values())}
+
+    async def check_health(self) -> None:
+        if (status := self._engine.status()).faulted or status.step_seconds > self._hang_seconds:
+            logger.error("The engine has failed or hung, so this worker ends.")
+            os._exit(1)  # Ray would first wait for its requests
+
+    def _relay(self, prompt: Prompt, start: Callable[[Deliver], Cancel]) -> AsyncGenerator[Any]:
+        def checked(deliver: Deliver) -> Cancel:
+            # A replica that was added later may have less memory than the server knows of.
+            if len(prompt.tokens) < (context := self._engine.context_length):
+                return start(deliver)
+            deliver(RequestError(str(ContextLengthError(len(prompt.tokens), context))))
+            return lambda: None
+
+        return relay(self._name, checked)
+
+    def _prefill(self, prompt: Prompt, salt: str, start: int) -> Future[Handoff]:
+        assert self._prefiller
+        asking = self._prefiller.result(prompt, start, hint=prompt_hint(prompt, salt))
+        return asyncio.run_coroutine_threadsafe(asking, self._loop)
+
+    def _encode(self, image: Image) -> Future[np.ndarray]:
+        assert self._encoder
+        return asyncio.run_coroutine_threadsafe(self._encoder.result(image, hint=image_hint(image)), self._loop)
+
+
+class EncoderReplica:
+    def __init__(self, assignment: Assignment) -> None:
+        settings, self._name = _prepare(assignment), _own_name()
+        folder = open_backend(assignment.version, replace(settings, device="CPU")).text_folder
+        assert folder
+        self._encoder = ImageEncoder(StoredModel(folder), settings, choose_device(settings.device)[0])
+        self._encoder.load()
+        self._unfinished: set[Future[np.ndarray]] = set()
+
+    async def encode(self, image: Image, hint: Hint) -> AsyncGenerator[Any]:
+        async with aclosing(relay(self._name, partial(self._start, image))) as batches:
+            async for batch in batches:
+                yield batch
+
+    async def report(self) -> Report:
+        return Report(self._name, Status(running=len(self._unfinished), computed=self._encoder.computed))
+
+    async def record_routing_stats(self) -> dict[str, Any]:
+        marks = (image_marks(digest, len(features)) for digest, features in self._encoder.kept.items())
+        return {"marks": frozenset[Mark]().union(*marks)}
+
+    def _start(self, image: Image, deliver: Deliver) -> Cancel:
+        def finish(future: Future[np.ndarray]) -> None:
+            self._unfinished.discard(future)
+            if not future.cancelled():
+                deliver(EngineError(f"{reason_for(error)}.") if (error := future.exception()) else future.result())
+
+        self._unfinished.add(future := self._encoder.encode(image))
+        future.add_done_callback(finish)
+        return future.cancel  # type: ignore[return-value]
+
+
+def _load_engine(assignment: Assignment, helpers: Helpers) -> Any:
+    settings = _prepare(assignment)
+    assert settings.memory_limit
+    backend: Any = open_backend(assignment.version, settings)
+    ram = min(settings.memory_limit, available_memory())
+    return backend.start(ram, helpers) if helpers.encode or helpers.prefill else backend.start(ram)
+
+
+def _prepare(assignment: Assignment) -> Settings:
+    """By default a replica has the same share of its node's cores and memory as it has of the node's CPUs in Ray."""
+    sys.modules.setdefault("scipy", None)  # type: ignore[arg-type]  # Numba would import it, for nothing
+    start_logging(logging.INFO)
+    _stay_on_loopback()
+    folder, settings = assignment.version.folder, assignment.settings
+    node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
+    if not folder.exists() or (
+        assignment.digest and read_manifest(assignment.version.files).digest != assignment.digest
+    ):
+        raise ModelError(f"{node['NodeManagerHostname']} must have the server's copy of {folder}, at that path.")
+    share = min(1, assignment.cpus / node["Resources"]["CPU"])
+    return replace(
+        settings,
+        threads=settings.threads or max(1, int(available_cores() * share)),
+        memory_limit=settings.memory_limit or int(node["Resources"]["memory"] * share),
+    )
+
+
+def _stay_on_loopback() -> None:
+    """Once a replica is built, Serve opens a port for it on every interface, and has no setting for that."""
+    if ray.util.get_node_ip_address() == _LOOPBACK:
+        serve_replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, f"{_LOOPBACK}:0")
+
+
+def _own_name() -> str:
+    return serve.get_replica_context().replica_id.unique_id

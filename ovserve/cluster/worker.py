@@ -1,0 +1,158 @@
+"""A whole cluster, as one worker of the server that takes its requests."""
+
+import asyncio
+import re
+from collections.abc import Mapping
+from contextlib import aclosing
+from dataclasses import replace
+
+from ray import serve
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from ovserve.backends.backend import Needs, Tensors
+from ovserve.backends.opening import open_backend
+from ovserve.cluster.application import build_application
+from ovserve.cluster.calls import Callee
+from ovserve.cluster.config import Cluster
+from ovserve.cluster.hints import prompt_hint
+from ovserve.cluster.replicas import Assignment, Report
+from ovserve.engine.events import Cancel, Deliver, Prompt
+from ovserve.engine.status import Status
+from ovserve.errors import EngineError, ModelError, RequestError
+from ovserve.graphs.errors import reason_for
+from ovserve.repository.layouts import Version
+from ovserve.request import Options
+from ovserve.settings import Settings
+from ovserve.tensors import Signature, Tensor
+from ovserve.worker.messages import Loaded, Opened
+
+_POLL_SECONDS, _ANSWER_SECONDS = 1, 5
+_NOTHING = Needs(0, 0)
+
+
+class ClusterWorker:
+    held = 0
+
+    def __init__(self, cluster: Cluster, hang_seconds: float) -> None:
+        self.context_length, self.lacks, self.status, self.available = 0, frozenset[str](), Status(), False
+        self.signature: Signature | None = None
+        self.replicas: Mapping[tuple[str, str], Status] = {}
+        self._cluster, self._hang_seconds, self._closing = cluster, hang_seconds, asyncio.Event()
+        self._application: str | None = None
+        self._streams: dict[asyncio.Task[None], Deliver] = {}
+        self._reports: dict[str, list[Report]] = {role: [] for role in cluster.roles}
+        self._monitor: asyncio.Task[None] | None = None
+        self.ended = asyncio.create_task(self._end())
+
+    @classmethod
+    async def start(cls, cluster: Cluster, hang_seconds: float) -> "ClusterWorker":
+        return cls(cluster, hang_seconds)
+
+    async def open(self, version: Version, settings: Settings, ram: int, *, verify: bool) -> Opened:
+        backend = await asyncio.to_thread(open_backend, version, settings)
+        stored, topology = getattr(backend, "stored", None), self._cluster.topology
+        if backend.task != "generation":
+            raise ModelError(f"{version} is a model for {backend.task}; a cluster serves only generation.")
+        if len(self._cluster.roles) > 1 and not stored:
+            raise ModelError(
+                f"{version} runs on openvino-genai, which can be aggregated or routed, but not {topology}."
+            )
+        if "encode" in self._cluster.roles and not (stored and stored.manifest.images):
+            raise ModelError(f"{version} takes no images, so {topology} would have nothing to encode.")
+        self._assignment = Assignment(
+            replace(version, folder=version.folder.absolute()),
+            version.manifest.digest if version.kind == "converted" else None,
+            settings,
+            cpus=0,
+            local_tokens=self._cluster.local_prompt_tokens,
+            hang_seconds=self._hang_seconds,
+        )
+        return Opened(backend.task, backend.text_folder, _NOTHING)
+
+    async def load(self, ram: int, limit: int) -> Loaded:
+        self._application = name = re.sub(r"\W+", "-", f"ovserve-{self._assignment.version.name}")
+        application = build_application(self._cluster, self._assignment)
+        try:
+            handle = await asyncio.to_thread(serve.run, application, name=name, route_prefix=None)
+        except RuntimeError as error:
+            raise ModelError(await asyncio.to_thread(_why_not, name, error)) from error
+        self._callee = Callee(handle, "generate", self._hang_seconds)
+        self._handles: dict[str, DeploymentHandle] = {
+            role: serve.get_deployment_handle(role, name) for role in self._cluster.roles
+        }
+        await self._poll()
+        if not self.available:
+            raise ModelError("The replicas started, but don't answer.")
+        self._monitor = asyncio.create_task(self._keep_polling())
+        return Loaded(_NOTHING, self.context_length, self.lacks)
+
+    def submit(self, prompt: Prompt, options: Options, index: int, deliver: Deliver) -> Cancel:
+        async def stream() -> None:
+            events = self._callee.stream(prompt, options, index, hint=prompt_hint(prompt, options.cache_salt))
+            try:
+                async with aclosing(events):
+                    async for event in events:
+                        deliver(event)
+            except (EngineError, RequestError) as error:
+                deliver(error)
+            except Exception as error:
+                deliver(EngineError(f"The cluster failed: {reason_for(error)}."))
+
+        self._streams[task := asyncio.create_task(stream())] = deliver
+        task.add_done_callback(self._streams.pop)
+        return task.cancel  # type: ignore[return-value]
+
+    async def call(self, inputs: Mapping[str, Tensor]) -> Tensors:
+        raise RequestError("A cluster serves only generation.", "model")
+
+    def close(self) -> None:
+        self._closing.set()
+
+    async def _end(self) -> str:
+        await self._closing.wait()
+        if self._monitor:
+            self._monitor.cancel()
+        for task, deliver in self._streams.items():
+            task.cancel()
+            deliver(EngineError("The model's worker ended before the reply did."))
+        if self._application:
+            await asyncio.to_thread(serve.delete, self._application)
+        return "was stopped"
+
+    async def _keep_polling(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            await self._poll()
+
+    async def _poll(self) -> None:
+        await asyncio.gather(*map(self._ask_for_reports, self._handles))
+        reports = self._reports
+        self.available = all(reports.values())
+        self.replicas = {(role, report.name): report.status for role, own in reports.items() for report in own}
+        if first := next(iter(reports.values())):
+            self.status, self.lacks = _total([report.status for report in first]), first[0].lacks
+        lengths = [report.context_length for own in reports.values() for report in own if report.context_length]
+        self.context_length = min(lengths, default=self.context_length)
+
+    async def _ask_for_reports(self, role: str) -> None:
+        try:
+            asking = self._handles[role].broadcast("report")
+            answers = await asking.results_async(return_exceptions=True, timeout_s=_ANSWER_SECONDS)
+            self._reports[role] = [answer for answer in answers if isinstance(answer, Report)]
+        except RayServeException:  # it has no replica
+            self._reports[role] = []
+        except TimeoutError:  # one is frozen, and Ray will soon take it out
+            pass
+
+
+def _why_not(application: str, error: RuntimeError) -> str:
+    """Serve keeps the traceback of a replica that failed to start."""
+    status = serve.status().applications.get(application)
+    messages = "\n".join(deployment.message for deployment in status.deployments.values()) if status else ""
+    return next(iter(re.findall(r"\.ModelError: (.*)", messages)), f"A replica can't start: {reason_for(error)}.")
+
+
+def _total(statuses: list[Status]) -> Status:
+    sums = {name: sum(getattr(s, name) for s in statuses) for name in ("running", "waiting", "drafted", "accepted")}
+    return Status(cache_usage=max(status.cache_usage for status in statuses), **sums)
