@@ -24,7 +24,7 @@ from ovserve.cli.common import print_table
 from peers import OVSERVE, Server
 
 ROLES = {"aggregated": ("combined",), "P/D": ("decode", "prefill")}
-PROMPT_TOKENS, LONG_TOKENS, STREAM_TOKENS = 1024, 2048, 300
+PROMPT_TOKENS, LONG_TOKENS, STREAM_TOKENS = 1024, 2048, 200
 CORES = sorted(os.sched_getaffinity(0))
 HALF = len(CORES) // 2
 
@@ -34,6 +34,8 @@ def serving(model: str, topology: str, work: Path) -> Iterator[str]:
     """Both topologies have two replicas."""
     fields = f"replicas = {2 // len(ROLES[topology])}\nthreads = {HALF}\nspeculation = false\n"
     roles = "".join(f"[{role}]\n{fields}" for role in ROLES[topology])
+    # So that a prompt which comes again is handed off again.
+    roles = roles.replace("[decode]", "[decode]\nprefix_cache = false")
     (work / "cluster.toml").write_text(f'model = {json.dumps(model)}\ntopology = "{topology}"\n{roles}')
     server = Server([*OVSERVE, "cluster", work / "cluster.toml", "--no-grpc", "--rest-port"], work / "log")
     try:
@@ -49,9 +51,9 @@ def serving(model: str, topology: str, work: Path) -> Iterator[str]:
         psutil.wait_procs([server.process])
 
 
-def arrivals(url: str, prompt_tokens: int, max_tokens: int) -> list[float]:
+def arrivals(url: str, prompt_tokens: int, max_tokens: int, seed: int | None = None) -> list[float]:
     """Seconds from the request to each token."""
-    body: dict[str, Any] = {"prompt": np.random.default_rng().integers(1000, 30_000, prompt_tokens).tolist()}
+    body: dict[str, Any] = {"prompt": np.random.default_rng(seed).integers(1000, 30_000, prompt_tokens).tolist()}
     body |= {"max_tokens": max_tokens, "ignore_eos": True, "stream": True, "logprobs": 0}
     begun = time.perf_counter()
     with urllib.request.urlopen(f"{url}/v1/completions", json.dumps(body).encode()) as response:
@@ -71,15 +73,18 @@ def gap(url: str, *, disturbed: bool) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="as for `ovserve serve`")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    rows = [("milliseconds", f"first token of {PROMPT_TOKENS}", "p99 gap", f"with a prompt of {LONG_TOKENS}")]
+    rows = [("milliseconds", f"first token of {PROMPT_TOKENS}", "again", "p99 gap", f"with a prompt of {LONG_TOKENS}")]
     with tempfile.TemporaryDirectory() as folder:
         for topology in ROLES:
             with serving(options.model, topology, Path(folder)) as url:
-                firsts = [arrivals(url, PROMPT_TOKENS, 1)[0] for _ in range(options.rounds)]
-                print(topology, firsts, flush=True)
-                seconds = statistics.median(firsts), gap(url, disturbed=False), gap(url, disturbed=True)
+                # Replicas take turns, so the third sending is the one that finds the first's cache.
+                sendings = [
+                    [arrivals(url, PROMPT_TOKENS, 1, seed)[0] for _ in range(3)] for seed in range(options.rounds)
+                ]
+                first, _, again = map(statistics.median, zip(*sendings, strict=True))
+                seconds = first, again, gap(url, disturbed=False), gap(url, disturbed=True)
                 rows.append((topology, *(f"{value * 1000:.0f}" for value in seconds)))
     print_table(rows)
 

@@ -88,7 +88,7 @@ class Engine(StepLoop):
     def prefill(self, prompt: Prompt, salt: str, start: int, deliver: Callable[[Handoff | Exception], None]) -> Cancel:
         """Reads all but the last token for another engine, which has the keys and values before `start`."""
         *tokens, last = prompt.tokens
-        prompt = Prompt(tokens, prompt.images, prompt.boundaries)
+        prompt = Prompt(tokens, prompt.images, tuple(min(length, len(tokens) - 1) for length in prompt.boundaries))
         job = _Job(Sampler(Options(), [], 0, None), len(tokens) + 1, frozenset(), deliver, (start, last))
         return self._begin(Sequence.of(prompt, salt), job, prompt)
 
