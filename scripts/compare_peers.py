@@ -50,8 +50,8 @@ def report(servers: dict[str, Server], results: Results, conversions: dict[str, 
         lead = f"{ours / max(peers) if higher_wins else min(peers) / ours:.2f}x" if peers else "-"
         rows.append((label, *(f"{figures[name]:.1f}" if name in figures else "-" for name in servers), lead))
 
-    for workload, field in HEADLINES.items():
-        rates = {name: getattr(median_result(results[name, workload]), field) for name in servers}
+    for workload in dict.fromkeys(workload for _, workload in results):
+        rates = {name: getattr(median_result(results[name, workload]), HEADLINES[workload]) for name in servers}
         add(f"{workload}, tokens/s", rates, higher_wins=True)
     add("peak memory, MiB", {name: server.peak_memory() for name, server in servers.items()}, higher_wins=False)
     add("conversion, s", conversions, higher_wins=False)
@@ -66,6 +66,7 @@ def main() -> None:
     parser.add_argument("--llama-server", default="llama-server", help="a native build of llama.cpp's server")
     parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="the same model, in one or more quantisations")
     parser.add_argument("--repo", type=Path, help="keeps ovserve's conversion, as `model`, for later runs")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
@@ -74,7 +75,7 @@ def main() -> None:
         with started(commands, Path(folder)) as servers:
             targets, results = {name: Target(server.url) for name, server in servers.items()}, defaultdict(list)
             # The servers take turns, so that a drift in the machine's speed touches all alike.
-            for _, workload, name in product(range(options.rounds), WORKLOADS, servers):
+            for _, workload, name in product(range(options.rounds), options.workloads, servers):
                 with servers[name].running():
                     results[name, workload].append(result := targets[name].measure(WORKLOADS[workload]))
                 print(name, result, file=sys.stderr)
