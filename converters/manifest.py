@@ -19,6 +19,8 @@ TEMPLATE = "chat_template.jinja"
 TOKENIZER_JSON = "tokenizer.json"
 TOKENIZER = "openvino_tokenizer.xml"
 DETOKENIZER = "openvino_detokenizer.xml"
+# In an export by optimum-intel: a model of text alone, and the text part of one that also sees.
+EXPORTED_MODEL, EXPORTED_LANGUAGE_MODEL = "openvino_model.xml", "openvino_language_model.xml"
 
 # The tokenizer IR deletes this text just after it looks for control tokens. Inside one, it makes it plain text.
 LITERAL_MARK = "{ovserve:text}"
@@ -94,7 +96,7 @@ class Manifest(TextSettings, frozen=True, kw_only=True):
         """Sizes only: hashing would read the whole model at every load."""
         for name, file in self.files.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size != file.size:
-                raise ModelError(f"{folder / name} is missing or truncated; pull the model again.")
+                raise ModelError(f"{folder / name} is missing, truncated or edited; pull the model again.")
 
     def check_hashes(self, folder: Path) -> None:
         self.check_files(folder)
@@ -116,7 +118,9 @@ def read_manifest(folder: Path) -> Manifest:
 def read_record(path: Path, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{path} can't be read: it must be saved as UTF-8.") from error
+    except (OSError, msgspec.DecodeError, RecursionError) as error:
         raise ModelError(f"{path} can't be read: {error}.") from error
 
 

@@ -10,6 +10,11 @@ from typing import Any
 from ovserve.graphs.errors import ModelError
 
 _MODEL_FILES = (".json", ".jinja", ".safetensors", ".xml", ".bin", ".onnx", "data")
+_HUB_URL = re.compile(
+    r"(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://)(?P<id>[\w.-]+(?:/(?!tree/|blob/|resolve/)[\w.-]+)?)"
+    r"(?:/(?:tree|blob|resolve)/(?P<revision>[^/?#]+)[^?#]*)?/?(?:[?#].*)?",
+    re.IGNORECASE,
+)
 
 
 class InterruptedPullError(ModelError):
@@ -102,8 +107,23 @@ def read_range(path: Path, offset: int, length: int) -> bytes:
         return file.read(length)
 
 
+def without_url(model: str) -> str:
+    """The id in an address on the hub. Anything else stays as it is."""
+    if not (match := _HUB_URL.fullmatch(model.strip())) or Path(model).exists():
+        return model
+    if match["revision"] not in (None, "main"):
+        raise ModelError(f"Only a model's main branch is pulled; download '{match['revision']}', and pull that folder.")
+    return match["id"]
+
+
+def local_path(model: str) -> Path:
+    """A model's folder in the hub's cache stands for the snapshot of its main branch."""
+    path = Path(model).expanduser()
+    return path / "snapshots" / (path / "refs/main").read_text().strip() if (path / "refs/main").is_file() else path
+
+
 def open_source(source: str) -> Source:
-    folder = Path(source).expanduser()
+    folder = local_path(source := without_url(source))
     if folder.is_dir():
         return FolderSource(folder)
     if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ovserve.converters.manifest import CONFIG, TOKENIZER_JSON, Task
+from ovserve.converters.manifest import CONFIG, EXPORTED_LANGUAGE_MODEL, TOKENIZER_JSON, Task
 from ovserve.converters.source import Source
 from ovserve.graphs.errors import ModelError
 from ovserve.graphs.families import has_graph
@@ -19,7 +19,7 @@ def read_task(source: Source) -> Task:
     # A classifier that names no labels has two.
     if "LogitScore" in modules or (head.endswith("SequenceClassification") and len(config.get("id2label", "")) == 1):
         return "rerank"
-    if head.endswith(("ForCausalLM", "LMHeadModel")) or source.has("openvino_language_model.xml"):
+    if head.endswith(("ForCausalLM", "LMHeadModel")) or source.has(EXPORTED_LANGUAGE_MODEL):
         return "generation"
     if has_graph(config) and not head.endswith(("Model", "Classification")):
         return "generation"

@@ -4,16 +4,16 @@ from pathlib import Path
 
 import numpy as np
 
+from ovserve.converters.manifest import EXPORTED_LANGUAGE_MODEL, EXPORTED_MODEL
 from ovserve.graphs.errors import ModelError, reason_for
 from ovserve.graphs.runtime import core, ops, ov
 
-DECODER, LANGUAGE_MODEL = "openvino_model.xml", "openvino_language_model.xml"
 _EMBEDDINGS = "openvino_text_embeddings_model.xml"
 
 
 def write_text_only(export: Path, folder: Path) -> None:
     try:
-        decoder, embeddings = (core().read_model(export / name) for name in (LANGUAGE_MODEL, _EMBEDDINGS))
+        decoder, embeddings = (core().read_model(export / name) for name in (EXPORTED_LANGUAGE_MODEL, _EMBEDDINGS))
     except RuntimeError as error:
         raise ModelError(f"{export} can't be read ({reason_for(error)}).") from error
     inputs = {parameter.output(0).any_name: parameter for parameter in decoder.get_parameters()}
@@ -24,7 +24,7 @@ def write_text_only(export: Path, folder: Path) -> None:
         inputs["position_ids"] = flat = named(ops.parameter([-1, -1], np.int64), "position_ids")
         replace_input(axes, ops.concat([ops.unsqueeze(flat, 0)] * axes.partial_shape[0].get_length(), 0).output(0))
     joined = ov.Model(decoder.get_results(), decoder.get_sinks(), list(inputs.values()))
-    ov.save_model(joined, folder / DECODER, compress_to_fp16=False)
+    ov.save_model(joined, folder / EXPORTED_MODEL, compress_to_fp16=False)
 
 
 def named(parameter: ov.Node, name: str) -> ov.Node:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ovserve.graphs import posix
 from ovserve.graphs.errors import ModelError
 from ovserve.graphs.ir import read_nodes
 from ovserve.graphs.weights import INPUT_SCALES, SCALES, ZEROS, Matrix, Tensor
@@ -37,8 +38,7 @@ class StoredWeights:
 
     def release(self) -> None:
         """Give back the pages read so far. Arrays stay valid, and read from the file again if they are used."""
-        if hasattr(mmap, "MADV_DONTNEED"):
-            self._pages.madvise(mmap.MADV_DONTNEED)
+        posix.drop_pages(self._pages, 0, len(self._pages))
 
     def _require(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self._find(name)

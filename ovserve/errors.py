@@ -29,9 +29,9 @@ class RequestError(ValueError):
 
 
 class ContextLengthError(RequestError):
-    def __init__(self, prompt_tokens: int, context_length: int) -> None:
+    def __init__(self, prompt_tokens: int, context_length: int, *, at_least: bool = False) -> None:
         super().__init__(
-            f"The prompt has {prompt_tokens} tokens, but the context holds {context_length}, reply included."
+            f"The prompt has {'at least ' * at_least}{prompt_tokens} tokens, but the context holds {context_length}, reply included."
         )
         self.prompt_tokens, self.context_length = prompt_tokens, context_length
 

@@ -13,6 +13,9 @@ from ovserve.errors import RequestError
 
 T = TypeVar("T")
 GREEDY_BELOW = 1e-5  # temperature
+MAX_MESSAGES, MAX_TOOLS = 10_000, 1024
+_MAX_DEPTH = 100
+TOO_DEEP = f"A request may be nested at most {_MAX_DEPTH} deep."
 FinishReason = Literal["stop", "length", "tool_calls"]
 StopString = Annotated[str, Meta(max_length=1024)]
 
@@ -30,19 +33,26 @@ class Options(Sampling, frozen=True, forbid_unknown_fields=True):
     response_format: dict[str, Any] | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""  # requests share cached work only if this is the same
 
+    def __post_init__(self) -> None:
+        _check_depth(self.response_format, "response_format")
+
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.stop,) if isinstance(self.stop, str) else self.stop))
 
 
 class Chat(Struct, frozen=True):
-    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
+    messages: Annotated[list[dict[str, Any]], Meta(min_length=1, max_length=MAX_MESSAGES)]
     chat_template_kwargs: dict[str, Any] | None = None
-    tools: Annotated[list[dict[str, Any]], Meta(max_length=1024)] | None = None
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     continue_final_message: bool | None = None  # the last message, an assistant's, is the start of the reply
+
+    def __post_init__(self) -> None:
+        for name in ("messages", "tools", "tool_choice", "chat_template_kwargs"):
+            _check_depth(getattr(self, name), name)
 
 
 def parse(value: Any, kind: type[T]) -> T:
@@ -50,9 +60,22 @@ def parse(value: Any, kind: type[T]) -> T:
     try:
         # JSON has only strings for keys, and `logit_bias` has numbers there.
         return msgspec.convert(msgspec.to_builtins(value, str_keys=True, enc_hook=_plain), kind, str_keys=True)
-    except (msgspec.ValidationError, TypeError, RecursionError) as error:
+    except RecursionError as error:
+        raise RequestError(TOO_DEEP) from error
+    except (msgspec.ValidationError, TypeError) as error:
+        if isinstance(error.__cause__, RequestError):
+            raise error.__cause__ from None
         field = re.search(r"at (?:`key` in )?`\$\.(\w+)", str(error))
         raise RequestError(f"{str(error).replace('`$.', '`')}.", field and field[1]) from error
+
+
+def _check_depth(value: Any, field: str) -> None:
+    level = [value]
+    for _ in range(_MAX_DEPTH + 1):
+        if not (level := [item for item in level if isinstance(item, dict | list)]):
+            return
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    raise RequestError(f"`{field}` may be nested at most {_MAX_DEPTH} deep.", field)
 
 
 def _plain(value: Any) -> Any:

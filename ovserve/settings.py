@@ -73,6 +73,8 @@ def parse_size(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(ib|b|i|)", text.strip().lower())
     if not match:
         raise ValueError(f"'{text}' is not a size; write it like 12GiB.")
+    if not (match[2] or match[3]) and float(match[1]) < 2**20:
+        raise ValueError(f"'{text}' has no unit; write it like {match[1]}GiB, with no space or in quotes.")
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** _UNITS[match[2]])
 
 

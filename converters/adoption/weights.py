@@ -9,6 +9,7 @@ from ovserve.converters.adoption.constants import Compressed, Constants, decompr
 from ovserve.converters.adoption.graph import ExportedGraph, UnknownPatternError
 from ovserve.converters.adoption.matching import Matcher, Product
 from ovserve.converters.layout import GATED_HALVES, gated_rows
+from ovserve.converters.manifest import EXPORTED_LANGUAGE_MODEL, EXPORTED_MODEL
 from ovserve.converters.readahead import read_ahead, slices
 from ovserve.converters.shards import has_safetensors
 from ovserve.converters.source import Source
@@ -18,7 +19,7 @@ from ovserve.graphs.ir import read_nodes
 from ovserve.graphs.weights import DTYPES, INPUT_SCALES, SCALES, ZEROS, Matrix, Tensor, pack_nibbles
 
 # A vision-language export has the embeddings in a file of their own.
-_DECODER, _LANGUAGE_MODEL = "openvino_model", "openvino_language_model"
+_DECODER, _LANGUAGE_MODEL = (name.removesuffix(".xml") for name in (EXPORTED_MODEL, EXPORTED_LANGUAGE_MODEL))
 _EMBEDDINGS = "openvino_text_embeddings_model"
 _GROUP_MULTIPLE = 32
 

@@ -1,6 +1,5 @@
 """Arrays whose pages cost nothing until they are written."""
 
-import contextlib
 import math
 import mmap
 from typing import Any
@@ -8,20 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-_MAP_NORESERVE = 0x4000
+from ovserve.graphs import posix
 
 
 def reserve(shape: tuple[int, ...], dtype: DTypeLike, *, huge_pages: bool = False) -> np.ndarray:
     """Page-aligned zeros. Huge pages speed up streaming, and suit arrays that fill from the start."""
     count = math.prod(shape)
     size = max(count * np.dtype(dtype).itemsize, 1)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-        with contextlib.suppress(OSError):  # a kernel built without huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
-    else:
-        pages = mmap.mmap(-1, size)
-    return np.frombuffer(pages, dtype, count).reshape(shape)
+    return np.frombuffer(posix.map_zeros(size, huge_pages=huge_pages), dtype, count).reshape(shape)
 
 
 def release(array: np.ndarray, entries: list[int]) -> None:
@@ -29,10 +22,10 @@ def release(array: np.ndarray, entries: list[int]) -> None:
     pages: Any = array
     while isinstance(pages, np.ndarray):
         pages = pages.base
-    for entry in entries if hasattr(mmap, "MADV_DONTNEED") else ():
+    for entry in entries:
         start = round_up(entry * array.strides[0], mmap.PAGESIZE)
         if (length := (entry + 1) * array.strides[0] // mmap.PAGESIZE * mmap.PAGESIZE - start) > 0:
-            pages.obj.madvise(mmap.MADV_DONTNEED, start, length)
+            posix.drop_pages(pages.obj, start, length)
 
 
 class Arena:

@@ -5,7 +5,6 @@ Threads claim jobs until none is left, then wait for the call to finish. No thre
 so a slow core or a late thread delays nobody, and one thread alone can do everything.
 """
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +13,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
+from ovserve.graphs import posix
 from ovserve.graphs.kernels.compiler import Bytes, Kernel, Longs, at, callable_kernel
 from ovserve.graphs.kernels.emitter import I32, I64, Emitter, Value, emitted
 from ovserve.graphs.kernels.memory import reserve
@@ -116,7 +116,7 @@ def _wait(e: Emitter, spins: Value) -> None:
     e.call("llvm.x86.sse2.pause", ir.VoidType())
     # The thread that holds the last job may be waiting for this core.
     with e.when(spins, ">", _SPINS_BEFORE_YIELD):
-        e.call("SwitchToThread" if sys.platform == "win32" else "sched_yield", I32)
+        e.call(posix.YIELD, I32)
 
 
 @emitted()

@@ -17,9 +17,8 @@ from ovserve.backends.compiling import WholeModel
 from ovserve.backends.encoder_text import Row
 from ovserve.backends.pooling import Embedder
 from ovserve.backends.scoring import Reranker
-from ovserve.converters.manifest import Task
+from ovserve.converters.manifest import EXPORTED_MODEL, Task
 from ovserve.converters.source import FolderSource
-from ovserve.converters.text_only import DECODER
 from ovserve.engine.loop import StepLoop
 from ovserve.errors import EngineError, ModelError, RequestError
 from ovserve.graphs.runtime import ov
@@ -52,7 +51,7 @@ class EncoderBackend:
     text_folder: Path | None = None
 
     def __init__(self, files: Path, task: Task, settings: Settings) -> None:
-        self.task, self._whole = task, WholeModel(files / DECODER, settings)
+        self.task, self._whole = task, WholeModel(files / EXPORTED_MODEL, settings)
         if others := [port.any_name for port in self._whole.model.inputs if port.any_name not in _INPUTS]:
             raise ModelError(f"{files} takes `{others[0]}`, so it is not a text model; serve it with --task tensors.")
         self._head: Head = (Embedder if task == "embeddings" else Reranker)(

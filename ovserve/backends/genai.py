@@ -13,10 +13,19 @@ from typing import Any
 import numpy as np
 
 from ovserve.backends.backend import Needs, choose_device
-from ovserve.converters.manifest import CONFIG, MANIFEST, TOKENIZER, Task, TextSettings, read_record
+from ovserve.converters.manifest import (
+    CONFIG,
+    EXPORTED_LANGUAGE_MODEL,
+    EXPORTED_MODEL,
+    MANIFEST,
+    TOKENIZER,
+    Task,
+    TextSettings,
+    read_record,
+)
 from ovserve.converters.source import FolderSource
 from ovserve.converters.text_files import writing_text_files
-from ovserve.converters.text_only import DECODER, LANGUAGE_MODEL, write_text_only
+from ovserve.converters.text_only import write_text_only
 from ovserve.converters.text_settings import read_context_length
 from ovserve.engine.events import Cancel, Choice, Deliver, Prompt, Sampled, warm_up
 from ovserve.engine.loop import StepLoop
@@ -43,7 +52,7 @@ class GenaiBackend:
         def prepare(folder: Path) -> None:
             with writing_text_files(source, folder) as text:
                 text.write(folder)
-                if source.has(LANGUAGE_MODEL):
+                if source.has(EXPORTED_LANGUAGE_MODEL):
                     write_text_only(files, folder)
             # It insists on a tokenizer, though it never needs one, and it can't run our detokenizer.
             (folder / _OWN_TOKENIZER).mkdir()
@@ -52,8 +61,8 @@ class GenaiBackend:
 
         self._text = derived(source, "genai", prepare)
         self.text_folder: Path | None = self._text
-        self._folder = self._text if source.has(LANGUAGE_MODEL) else files
-        self._weights = (self._folder / DECODER).with_suffix(".bin")
+        self._folder = self._text if source.has(EXPORTED_LANGUAGE_MODEL) else files
+        self._weights = (self._folder / EXPORTED_MODEL).with_suffix(".bin")
         self._device, self._gpu = choose_device(settings.device)
 
     def needs(self, ram: int) -> Needs:

@@ -15,6 +15,7 @@ from ovserve.request import parse
 
 # Unbounded white space lets a model fill its whole reply with it.
 _JSON_STYLE = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}", "coerce_one_of": True}
+_MAX_GRAMMAR_BYTES = 8 << 20
 
 
 class _JsonSchema(Struct):
@@ -28,15 +29,17 @@ class _Format(Struct):
     regex: str | None = None
 
 
-class _Request(Struct):
-    response_format: _Format | None
+class SentFormat(Struct):
+    response_format: _Format | None = None
 
 
 def write_grammar(
     response_format: Any, tools: ToolUse, form: CallForm, added: Mapping[str, int]
 ) -> tuple[str, str] | None:
     """The grammar, and the field that asks for it."""
-    answer = None if tools.required else _answer(parse({"response_format": response_format}, _Request).response_format)
+    answer = (
+        None if tools.required else _answer(parse({"response_format": response_format}, SentFormat).response_format)
+    )
     if not (answer or tools.required):
         return None
     field, rules = "tool_choice" if tools.required else "response_format", [f"answer: {answer}"] * bool(answer)
@@ -87,11 +90,15 @@ def _json_call(rule: str, name: str, schema: dict[str, Any]) -> list[str]:
 
 def _xml_call(rule: str, name: str, schema: dict[str, Any]) -> list[str]:
     """The arguments come in the schema's order."""
-    parts = alternatives(schema, schema)
-    required = [key for part in parts if isinstance(part.get("required"), list) for key in part["required"]]
+    parts, properties = alternatives(schema, schema), properties_of(schema)
+    required = {str(key) for part in parts if isinstance(part.get("required"), list) for key in part["required"]}
+    # Each argument has a grammar of its own, with its own copy of the definitions.
+    if sum("$ref" in json.dumps(value) for value in properties.values()) * len(json.dumps(schema)) > _MAX_GRAMMAR_BYTES:
+        limit = f"{_MAX_GRAMMAR_BYTES >> 20} MiB"
+        raise RequestError(f"The size of '{name}' times its arguments with a `$ref` may be at most {limit}.", "tools")
     arguments = [
         f"({json.dumps(f'<parameter={key}>{chr(10)}')} {_xml_value(value, schema)}){'' if key in required else '?'}"
-        for key, value in properties_of(schema).items()
+        for key, value in properties.items()
     ]
     return [f'{rule}: {json.dumps(f"<function={name}>{chr(10)}")} {" ".join(arguments)} "</function>"']
 
@@ -108,5 +115,6 @@ def _xml_value(schema: Any, root: dict[str, Any]) -> str:
     )
     spellings = list(map(json.dumps, choices))
     if types - {"string"}:
-        spellings.append(_json({key: root[key] for key in ("$defs", "definitions") if key in root} | schema))
+        shared = ("$defs", "definitions") if "$ref" in json.dumps(schema) else ()
+        spellings.append(_json({key: root[key] for key in shared if key in root} | schema))
     return f'({" | ".join(spellings)}) "\\n</parameter>\\n"'

@@ -4,11 +4,11 @@ import hashlib
 import io
 import math
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 
 import numpy as np
 import PIL.Image
+from cachetools import LRUCache, cached
 from PIL import ImageOps
 
 from ovserve.converters.manifest import ImageSettings
@@ -26,17 +26,14 @@ class ImageReader:
     def __init__(self, settings: ImageSettings, token_side: int, max_pixels: int) -> None:
         self._side, self._most = token_side, min(settings.max_pixels, max_pixels)
         self._least = min(settings.min_pixels, self._most)
-        self._kept: OrderedDict[bytes, Image] = OrderedDict()
+        # An image that is too large for it isn't kept.
+        self._kept = cached(LRUCache[bytes, Image](_KEPT_BYTES, lambda image: len(image.pixels)), _digest)(self._decode)
         self._lock = threading.Lock()  # one at a time, as a large photo takes hundreds of megabytes
 
     def read(self, data: bytes) -> Image:
         """Its `start` is yet to be set."""
-        key = hashlib.sha256(data).digest()
         with self._lock:
-            self._kept[key] = image = self._kept.pop(key, None) or self._decode(data)
-            while sum(len(kept.pixels) for kept in self._kept.values()) > _KEPT_BYTES:
-                self._kept.popitem(last=False)
-        return image
+            return self._kept(data)
 
     def _decode(self, data: bytes) -> Image:
         try:
@@ -61,7 +58,7 @@ class ImageReader:
             raise RequestError(f"An image is {found}; send {', '.join(_FORMATS)}.", "messages") from error
         except (OSError, ValueError, SyntaxError, RuntimeError) as error:
             raise RequestError(f"An image is cut short or damaged: {error}.", "messages") from error
-        digest = hashlib.sha256(f"{width}x{height}".encode() + pixels).digest()
+        digest = _digest(f"{width}x{height}".encode() + pixels)
         return Image(0, height // self._side, width // self._side, digest, pixels)
 
     def _fit(self, width: int, height: int) -> tuple[int, int]:
@@ -75,6 +72,10 @@ class ImageReader:
         elif area < self._least:
             scale, rounded = math.sqrt(self._least / (width * height)), math.ceil
         return side * max(1, rounded(width * scale / side)), side * max(1, rounded(height * scale / side))
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
 
 
 def _to_rgb(image: PIL.Image.Image) -> PIL.Image.Image:

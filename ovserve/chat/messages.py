@@ -5,13 +5,13 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ovserve.errors import RequestError
-from ovserve.request import parse
+from ovserve.request import MAX_MESSAGES, parse
 
 # Claude Code starts its system prompt with a line that changes in every request, and would defeat the cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
@@ -48,8 +48,8 @@ class _Message(Struct):
     tool_call_id: str | None = None
 
 
-class _Messages(Struct):
-    messages: list[_Message]
+class SentMessages(Struct):
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def normalise(sent: list[dict[str, Any]]) -> list[Message]:
     """At most one system message, which is first; a user's message after it; and results in their calls' order."""
     messages: list[Message] = []
     stands_in = False  # the last message is a late system message, in a user's place
-    for message in _in_call_order(parse({"messages": sent}, _Messages).messages):
+    for message in _in_call_order(parse({"messages": sent}, SentMessages).messages):
         role, parts = "system" if message.role == "developer" else message.role, _parts(message)
         last = messages[-1].role if messages else None
         # A late system message stays where it is, since moving it to the top would spoil the cache.

@@ -27,6 +27,7 @@ from ovserve.settings import Settings
 # For a model that names no settings. Drawing from the whole vocabulary makes a small model ramble.
 _UNSTATED_SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
 MAX_IMAGES = 100
+_CHARACTERS_FOR_A_TOKEN, _LEAST_PIECE, _SLACK_FOR_A_CUT = 6, 16_384, 64
 
 
 class LoadedModel:
@@ -53,7 +54,7 @@ class LoadedModel:
 
     def chat(self, chat: Chat, options: Mapping[str, Any]) -> Generation:
         parsed, tools = self._options(options), read_tools(chat)
-        prompt = self._prompt(chat, tools)
+        prompt = self._prompt(chat, tools, bounded=True)
         # The template may have begun the thinking, or have begun and ended it.
         visible = (token for token in reversed(prompt.tokens) if self.tokenizer.spelling(token).strip())
         last, opens = next(visible, None), self.tokenizer.added.get(THINK)
@@ -70,14 +71,15 @@ class LoadedModel:
         """The caller is the template here, so control tokens in a prompt count as such."""
         parsed = self._options(options)
         constraint = self._constraint(parsed, ToolUse(), may_think=False, thinking=False)
-        encoded = [self.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
+        encoded = [self.encode(self._within_reach(prompt)) if isinstance(prompt, str) else prompt for prompt in prompts]
         whole = [Prompt(tokens, (), self._boundaries.find(tokens), constraint) for tokens in encoded]
         return Generation(self.engine, self.tokenizer, whole, parsed, partial(MarkupParser, parsed.stop_strings))
 
     def prompt(self, chat: Chat) -> Prompt:
-        return self._prompt(chat, read_tools(chat))
+        """It may be longer than the context."""
+        return self._prompt(chat, read_tools(chat), bounded=False)
 
-    def _prompt(self, chat: Chat, tools: ToolUse) -> Prompt:
+    def _prompt(self, chat: Chat, tools: ToolUse, *, bounded: bool) -> Prompt:
         if self._template is None:
             raise RequestError("This model has no chat template; ask for a plain completion.", "messages")
         messages = normalise(chat.messages)
@@ -86,14 +88,17 @@ class LoadedModel:
             raise RequestError("This model doesn't take images.", "messages")
         if len(sources) > MAX_IMAGES:
             raise RequestError(f"A request may have {MAX_IMAGES} images, not {len(sources)}.", "messages")
-        tokens = self.tokenizer.encode(self._template.render(chat, messages, tools.definitions))
+        text = self._template.render(chat, messages, tools.definitions)
+        tokens = self.tokenizer.encode(self._within_reach(text) if bounded else text)
         if not (sources and self._images):
             return Prompt(tokens, (), self._boundaries.find(tokens))
         images, length = [], len(tokens)
         for source in sources:
             images.append(image := self._images.read(read_media(source.url, self._settings)))
             if (length := length + image.rows * image.columns - 1) >= self.engine.context_length:
-                raise ContextLengthError(length, self.engine.context_length)  # before the rest take memory
+                raise ContextLengthError(
+                    length, self.engine.context_length, at_least=True
+                )  # before the rest take memory
         tokens, placed = place_images(tokens, images, self._placeholder)
         return Prompt(tokens, placed, self._boundaries.find(tokens))
 
@@ -103,6 +108,18 @@ class LoadedModel:
 
     def close(self) -> None:
         self.engine.close()
+
+    def _within_reach(self, text: str) -> str:
+        """A text that is far too long is refused after only its start has been read."""
+        context, tokens = self.engine.context_length, 0
+        piece = max(context, _LEAST_PIECE)
+        for start in range(0, len(text), piece) if len(text) > _CHARACTERS_FOR_A_TOKEN * piece else ():
+            # A cut may break a token into several.
+            if (
+                tokens := tokens + len(self.tokenizer.encode(text[start : start + piece])) - _SLACK_FOR_A_CUT
+            ) >= context:
+                raise ContextLengthError(tokens, context, at_least=True)
+        return text
 
     def _options(self, given: Mapping[str, Any]) -> Options:
         options, limit = parse_options(self._defaults, given), self._settings.max_tokens

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
 from ovserve.errors import RequestError
-from ovserve.request import Chat, parse
+from ovserve.request import MAX_TOOLS, Chat, parse
 
 # Qwen3.5's and Qwen3-Coder's; and Qwen2's and Qwen3's, which we also teach to a model that has neither.
 CallForm = Literal["xml", "json"]
@@ -33,9 +34,9 @@ class _Choice(Struct):
     allowed_tools: _Allowed | None = None
 
 
-class _Request(Struct):
-    tools: list[_Tool]
-    tool_choice: str | _Choice | None
+class SentTools(Struct):
+    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] = msgspec.field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | _Choice | None = None
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class ToolUse:
 
 
 def read_tools(chat: Chat) -> ToolUse:
-    request = parse({"tools": chat.tools or [], "tool_choice": chat.tool_choice}, _Request)
+    request = parse({"tools": chat.tools or [], "tool_choice": chat.tool_choice}, SentTools)
     schemas = {tool.function.name: tool.function.parameters or {} for tool in request.tools}
     choice, parallel = request.tool_choice, chat.parallel_tool_calls is not False
     required, chosen = choice == "required", list(schemas) if choice != "none" else []

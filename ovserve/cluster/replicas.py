@@ -135,7 +135,7 @@ class EncoderReplica:
         return Report(self._name, Status(running=len(self._unfinished), computed=self._encoder.computed))
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        marks = (image_marks(digest, len(features)) for digest, features in self._encoder.kept.items())
+        marks = (image_marks(*image) for image in self._encoder.kept)
         return {"marks": frozenset[Mark]().union(*marks)}
 
     def _start(self, image: Image, deliver: Deliver) -> Cancel:

@@ -154,5 +154,7 @@ def _why_not(application: str, error: RuntimeError) -> str:
 
 
 def _total(statuses: list[Status]) -> Status:
-    sums = {name: sum(getattr(s, name) for s in statuses) for name in ("running", "waiting", "drafted", "accepted")}
+    sums = {
+        name: sum(getattr(s, name) for s in statuses) for name in ("running", "waiting", "leaks", "drafted", "accepted")
+    }
     return Status(cache_usage=max(status.cache_usage for status in statuses), **sums)

@@ -69,7 +69,8 @@ class Engine(StepLoop):
             Grammars(stored.folder, self._vocabulary),
             helpers.encode or ImageEncoder(stored, settings).encode,
         )
-        self._exchange, self._prefill, self._computed = Exchange(stored, runner.tables), helpers.prefill, 0
+        self._exchange, self._prefill = Exchange(stored, runner.tables), helpers.prefill
+        self._computed = self._leaks = 0
         self._jobs: dict[Sequence, _Job] = {}
         self.speculator = Speculator(runner.mtp, recurrent=capacity.row_bytes > 0) if settings.speculation else None
         self._stalled = False  # every job waits for a chore
@@ -131,7 +132,7 @@ class Engine(StepLoop):
         chore.add_done_callback(lambda _: self._between_steps(finish))
 
     def status(self) -> Status:
-        status, speculator = replace(super().status(), computed=self._computed), self.speculator
+        status, speculator = replace(super().status(), computed=self._computed, leaks=self._leaks), self.speculator
         return replace(status, drafted=speculator.drafted, accepted=speculator.accepted) if speculator else status
 
     @property
@@ -257,6 +258,8 @@ class Engine(StepLoop):
                 self.speculator.forget(sequence)
             if job.chore:
                 job.chore.cancel()
+            if not self._jobs:
+                self._leaks = self.scheduler.leaks()
 
     def _fail_all(self, error: EngineError) -> None:
         for sequence, job in list(self._jobs.items()):

@@ -1,10 +1,11 @@
 """Runs the vision stage on a thread of its own, so that other replies go on meanwhile. It loads on first use."""
 
-from collections import OrderedDict
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 
 import numpy as np
+from cachetools import LRUCache, cached
 
 from ovserve.engine.events import Image
 from ovserve.engine.stored_model import StoredModel
@@ -19,32 +20,28 @@ class ImageEncoder:
     def __init__(self, stored: StoredModel, settings: Settings, device: str = "CPU") -> None:
         self._stored, self._settings, self._device = stored, settings, device
         self._thread = ThreadPoolExecutor(1, "ovserve-vision")
-        self._features: OrderedDict[bytes, np.ndarray] = OrderedDict()
+        self._features = LRUCache[tuple[bytes, int], np.ndarray](FEATURE_CACHE_BYTES, lambda features: features.nbytes)
+        self._lock = threading.Lock()
         self.computed = 0  # tokens
 
     @property
-    def kept(self) -> dict[bytes, np.ndarray]:
-        """Features by their image's digest."""
-        return self._features.copy()
+    def kept(self) -> list[tuple[bytes, int]]:
+        """The digest and the tokens of each image whose features it has."""
+        with self._lock:
+            return list(self._features)
 
     def encode(self, image: Image) -> Future[np.ndarray]:
         """A row for each of the image's tokens."""
-        return self._thread.submit(self._encode, image)
+        remembering = cached(self._features, lambda image: (image.digest, image.end - image.start), self._lock)
+        return self._thread.submit(remembering(self._encode), image)
 
     def _encode(self, image: Image) -> np.ndarray:
-        if (features := self._features.pop(image.digest, None)) is None:
-            shape, images = self._stored.architecture.vision, self._stored.manifest.images
-            assert shape and images
-            pixels = np.frombuffer(image.pixels, np.uint8).reshape(image.rows * shape.token_side, -1, 3)
-            scaled = (pixels / np.float32(255) - np.array(images.mean, np.float32)) / np.array(
-                images.deviation, np.float32
-            )
-            features = self.load()(tower_inputs(shape, scaled))["features"]
-            self.computed += len(features)
-        self._features[image.digest] = features
-        while sum(kept.nbytes for kept in self._features.values()) > FEATURE_CACHE_BYTES:
-            self._features.popitem(last=False)
-        return features
+        shape, images = self._stored.architecture.vision, self._stored.manifest.images
+        assert shape and images
+        pixels = np.frombuffer(image.pixels, np.uint8).reshape(image.rows * shape.token_side, -1, 3)
+        mean, deviation = np.array([images.mean, images.deviation], np.float32)
+        self.computed += image.end - image.start
+        return self.load()(tower_inputs(shape, (pixels / np.float32(255) - mean) / deviation))["features"]
 
     def load(self) -> ov.CompiledModel:
         return self._model

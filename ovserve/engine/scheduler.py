@@ -75,6 +75,12 @@ class Scheduler:
         self.space.rows.drop(in_use)
         return Step(copies, released, chunks)
 
+    def leaks(self) -> int:
+        """Holds on blocks and rows that no sequence or entry accounts for. It is 0 between steps."""
+        owned = sum(len(entry.blocks) + len(entry.rows) for entry in self.cache.entries)
+        owned += sum(len(sequence.blocks) + 1 + (sequence.saved_row is not None) for sequence in self.running)
+        return self.space.blocks.holders.total() + self.space.rows.holders.total() - owned
+
     def settle(self, chunk: Chunk, accepted: int) -> None:
         """Keeps the state after the last draft that stood. The keys of the others will be written over."""
         sequence, rows = chunk.sequence, list(chunk.rows[1:])

@@ -36,7 +36,9 @@ class Ledger:
             # Mapped weights may be larger than RAM; such a model gets all of it.
             least, room = min(needs.ram, total), total - sum(tenant.needs.most_ram for tenant in staying)
             if least > room or not _fits_gpu(needs, staying):
-                self._evict([t for t in staying if least > room or t.needs.gpu == needs.gpu], instance)
+                busy = [tenant for tenant in staying if not tenant.idle]
+                if least <= total - sum(tenant.needs.most_ram for tenant in busy) and _fits_gpu(needs, busy):
+                    self._evict([t for t in staying if least > room or t.needs.gpu == needs.gpu], instance)
                 if time.monotonic() > deadline:
                     size = format_size(max(least, needs.on_gpu))
                     raise UnavailableError(f"{instance.version} needs {size} of memory, which busy models are using.")

@@ -3,17 +3,21 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 from aiohttp import web
 
 from ovserve.errors import RequestError
 from ovserve.protocols.errors import Failure, describe
+from ovserve.request import TOO_DEEP
 
+T = TypeVar("T")
 Json = dict[str, Any]
 EVENT_STREAM = "text/event-stream"
 KEEP_ALIVE = b": the prompt is being read\n\n"
+# Less JSON than this is converted sooner than a thread wakes.
+_INLINE_BYTES = 64 << 10
 
 
 class Adapter(Protocol):
@@ -25,12 +29,23 @@ class Adapter(Protocol):
 def parse_json(data: bytes | memoryview) -> Json:
     try:
         return msgspec.json.decode(data, type=Json)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except RecursionError as error:
+        raise RequestError(TOO_DEEP) from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"The body must be a JSON object in UTF-8: {error}.") from error
 
 
 async def read_json(request: web.Request) -> Json:
     return parse_json(await request.read())
+
+
+async def read_as(request: web.Request, read: Callable[[Json], T]) -> T:
+    data = await request.read()
+    return await without_blocking(len(data), lambda: read(parse_json(data)))
+
+
+async def without_blocking(size: int, convert: Callable[[], T]) -> T:
+    return convert() if size < _INLINE_BYTES else await asyncio.to_thread(convert)
 
 
 def json_response(body: Any, status: int = 200) -> web.Response:

@@ -11,6 +11,7 @@ from ovserve.hosting.model import Model, State
 from ovserve.hosting.offers import Candidate
 from ovserve.protocols.errors import Failure, describe
 from ovserve.protocols.http import Json, json_response
+from ovserve.protocols.openapi import described
 
 logger = logging.getLogger(__name__)
 # An orchestrator's probes carry no key, and these tell nothing about the models.
@@ -39,15 +40,19 @@ class OperationsAdapter:
     def error_body(self, failure: Failure) -> Json:
         return {"error": failure.message}
 
+    @described("Say whether the server is ready")
     async def _health(self, _request: web.Request) -> web.Response:
         return json_response({"status": "ok"}) if self._host.ready else json_response({"status": "unavailable"}, 503)
 
+    @described("Give metrics for Prometheus")
     async def _metrics(self, _request: web.Request) -> web.Response:
         return web.Response(body=self._host.metrics.text(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
+    @described("Give each version's state")
     async def _config(self, _request: web.Request) -> web.Response:
         return json_response(self._statuses())
 
+    @described("Look for changes on disk")
     async def _reload(self, _request: web.Request) -> web.Response:
         try:
             changed = await self._host.scan()

@@ -11,6 +11,7 @@ from ovserve.protocols.http import Adapter, json_response
 from ovserve.protocols.kserve.rest import KServeRest
 from ovserve.protocols.ollama.routes import OllamaAdapter
 from ovserve.protocols.openai.routes import OpenAiAdapter
+from ovserve.protocols.openapi import OpenApiAdapter
 from ovserve.protocols.operations import PROBES, OperationsAdapter
 from ovserve.protocols.tokens import TokensAdapter
 
@@ -21,6 +22,7 @@ def build_application(host: ModelHost, access: Access) -> web.Application:
     openai = OpenAiAdapter(host)
     adapters: list[Adapter] = [OperationsAdapter(host), KServeRest(host, access), openai, TokensAdapter(host)]
     adapters += AnthropicAdapter(host), OllamaAdapter(host, access)
+    adapters.append(OpenApiAdapter(adapters, PROBES))
     owners = {route.handler: adapter for adapter in adapters for route in adapter.routes()}
 
     @web.middleware

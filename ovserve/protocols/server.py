@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-import signal
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from aiohttp import web
 
 from ovserve.errors import ModelError
+from ovserve.graphs import posix
 from ovserve.hosting.host import ModelHost
 from ovserve.protocols.access import Access
 from ovserve.protocols.rest import build_application
@@ -69,8 +69,7 @@ async def serve_forever(
 ) -> None:
     """Until SIGTERM, which drains, or Ctrl-C, which doesn't."""
     stopping = asyncio.Event()
-    with suppress(NotImplementedError):  # Windows
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+    posix.on_termination(asyncio.get_running_loop(), stopping.set)
     async with serving(host, access, rest, grpc) as addresses:
         loading, stopped = asyncio.create_task(host.settled()), asyncio.create_task(stopping.wait())
         await asyncio.wait([loading, stopped], return_when=asyncio.FIRST_COMPLETED)

@@ -11,6 +11,7 @@ from ovserve.hosting.host import ModelHost
 from ovserve.protocols.errors import Failure
 from ovserve.protocols.http import Json, json_response, read_json
 from ovserve.protocols.openai.routes import error_body
+from ovserve.protocols.openapi import described
 from ovserve.request import Chat, parse
 
 
@@ -40,6 +41,7 @@ class TokensAdapter:
     def error_body(self, failure: Failure) -> Json:
         return error_body(failure)
 
+    @described("Turn a text or a chat into tokens", _Tokenize)
     async def _tokenize(self, request: web.Request) -> web.Response:
         asked = parse(body := await read_json(request), _Tokenize)
         if other := next((name for name in ("max_length", "pad_to_max_length") if getattr(asked, name)), None):
@@ -58,6 +60,7 @@ class TokensAdapter:
             {"tokens": tokens, "count": len(tokens), "max_model_len": lease.instance.worker.context_length}
         )
 
+    @described("Turn tokens into text", _Detokenize)
     async def _detokenize(self, request: web.Request) -> web.Response:
         asked = parse(await read_json(request), _Detokenize)
         async with self._host.use(asked.model, "generation") as lease:

@@ -7,15 +7,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ovserve.converters.manifest import CONFIG, MANIFEST, ORIGIN, Manifest, Origin, read_manifest, read_record
+from ovserve.converters.manifest import (
+    CONFIG,
+    DETOKENIZER,
+    EXPORTED_LANGUAGE_MODEL,
+    EXPORTED_MODEL,
+    MANIFEST,
+    ORIGIN,
+    TOKENIZER,
+    Manifest,
+    Origin,
+    read_manifest,
+    read_record,
+)
 from ovserve.errors import ModelError
 from ovserve.ovms.graph import GRAPH, read_graph
 from ovserve.repository import names
 
 # Ours; optimum-intel's, which OVMS also stores; and one IR or ONNX file.
 Kind = Literal["converted", "export", "classic"]
-_EXPORTS = {"openvino_model.xml", "openvino_language_model.xml"}
-_TOKENIZERS = {"openvino_tokenizer.xml", "openvino_detokenizer.xml"}
+_EXPORTS = {EXPORTED_MODEL, EXPORTED_LANGUAGE_MODEL}
+_TOKENIZERS = {TOKENIZER, DETOKENIZER}
 _UNFINISHED_VERSION = re.compile(r"\d+(\.\D.*)?")
 
 

@@ -1,6 +1,7 @@
 """Model names. They become paths, so they are held to a strict pattern."""
 
 import re
+from pathlib import Path
 
 from ovserve.errors import ModelError, UnknownModelError
 
@@ -23,8 +24,13 @@ def check_name(name: str) -> str:
     return name
 
 
-def name_for_folder(folder_name: str) -> str:
-    return re.sub(r"[^\w.+-]+", "-", folder_name).strip(".+-")[:96] or "model"
+def name_for_folder(folder: Path) -> str:
+    """A snapshot in the hub's cache gets its model's id."""
+    if is_name(cached := folder.parent.parent.name.removeprefix("models--").replace("--", "/")) and folder.match(
+        "models--*/snapshots/*"
+    ):
+        return cached
+    return re.sub(r"[^\w.+-]+", "-", folder.name).strip(".+-")[:96] or "model"
 
 
 def split_reference(reference: str) -> tuple[str, int | None]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from platformdirs import user_data_path
 
 from ovserve.converters.manifest import CONFIG, Task
-from ovserve.converters.source import FolderSource, InterruptedPullError, Source, open_source
+from ovserve.converters.source import FolderSource, InterruptedPullError, Source, local_path, open_source, without_url
 from ovserve.errors import ModelError, UnknownModelError
 from ovserve.repository import names
 from ovserve.repository.layouts import Version, models_in, recognise, versions_in
@@ -29,7 +29,7 @@ class Repository:
 
     def find(self, reference: str) -> Version:
         """`name` is its latest version."""
-        name, number = names.split_reference(reference)
+        name, number = names.split_reference(without_url(reference))
         versions = self.versions(name)
         if not versions:
             raise UnknownModelError(f"The repository has no model named '{name}'.")
@@ -45,11 +45,11 @@ class Repository:
 
     def stored(self, model: str) -> Version | None:
         """None for a checkpoint or a hub id that has yet to be pulled. Any other folder is used where it is."""
-        path = Path(model).expanduser().resolve()
+        path = local_path(model := without_url(model)).resolve()
         if names.is_version(path.name) and recognise(path):
-            siblings = versions_in(path.parent, names.name_for_folder(path.parent.name))
+            siblings = versions_in(path.parent, names.name_for_folder(path.parent))
             return next(version for version in siblings if version.folder == path)
-        if versions := versions_in(path, names.name_for_folder(path.stem if path.is_file() else path.name)):
+        if versions := versions_in(path, names.name_for_folder(path.with_suffix("") if path.is_file() else path)):
             return versions[-1]
         if (path / CONFIG).is_file():
             return self._pulled_from(FolderSource(path))
@@ -76,7 +76,7 @@ class Repository:
         """Convert a folder or a hub id into the next version of `name`. An interrupted pull resumes."""
         opened = open_source(source)
         local = isinstance(opened, FolderSource)
-        name = names.check_name(name or (names.name_for_folder(Path(opened.name).name) if local else source))
+        name = names.check_name(name or (names.name_for_folder(Path(opened.name)) if local else opened.name))
         identity = metadata.version("ovserve"), opened.name, opened.revision, precision, engine, task
         try:
             with staging(self.root, *identity) as folder:

@@ -1,7 +1,6 @@
 """The hidden folder where a pull works, so that a version appears whole or not at all."""
 
 import hashlib
-import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -9,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+
+from ovserve.graphs import posix
 
 _PREFIX = ".pull-"
 _ABANDONED_SECONDS = 7 * 24 * 3600
@@ -31,7 +32,7 @@ def staging(root: Path, *identity: object) -> Iterator[Path]:
 def publish(folder: Path, target: Path) -> bool:
     """Move a finished folder into place. False if another pull has taken that version."""
     for path in (*folder.rglob("*"), folder):
-        _flush(path)
+        posix.flush(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         folder.rename(target)
@@ -39,7 +40,7 @@ def publish(folder: Path, target: Path) -> bool:
         if target.exists():
             return False
         raise
-    _flush(target.parent)
+    posix.flush(target.parent)
     return True
 
 
@@ -53,13 +54,3 @@ def _locked(folder: Path, timeout: float) -> Iterator[None]:
         finally:
             with suppress(OSError):
                 lock.unlink()
-
-
-def _flush(path: Path) -> None:
-    if os.name == "nt" and path.is_dir():  # Windows can't open a folder
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

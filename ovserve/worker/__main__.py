@@ -1,20 +1,18 @@
 """The worker's own side. It ends as soon as the server closes its input, or dies."""
 
-import ctypes
 import logging
 import os
 import signal
 import sys
 
-_PR_SET_PDEATHSIG = 1
+from ovserve.graphs import posix
 
 
 def main() -> None:
     # Ctrl-C and a service manager signal the whole group, and the server decides when its workers end.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    if sys.platform == "linux":  # a worker that hangs can't notice its input closing
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    posix.end_with_parent()  # a worker that hangs can't notice its input closing
     # Numba imports SciPy if it is installed, for 40 MB that no kernel uses.
     sys.modules["scipy"] = None  # type: ignore[assignment]
     # Anything that a library prints must stay out of the channel.

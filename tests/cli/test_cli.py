@@ -51,6 +51,14 @@ def test_errors_are_one_line(repository, toy, arguments, message):
 
 
 def test_sizes():
-    assert [parse_size(text) for text in ("12GiB", "12g", " 1.5 GB", "100")] == [12 << 30, 12 << 30, 1_500_000_000, 100]
+    assert [parse_size(text) for text in ("12GiB", "12g", " 1.5 GB", "12 GiB", "100B")] == [
+        12 << 30,
+        12 << 30,
+        1_500_000_000,
+        12 << 30,
+        100,
+    ]
     with pytest.raises(ValueError, match="12GiB"):
         parse_size("lots")
+    with pytest.raises(ValueError, match="'12' has no unit"):
+        parse_size("12")

@@ -1,75 +1,10 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from ovserve.engine.scheduler import PROMPT_TOKENS_BESIDE_STREAMS, Scheduler
-from ovserve.engine.sequence import Sequence
-from ovserve.graphs.batch import BLOCK_TOKENS, ZERO_ROW, Capacity
-
-ROOMY = Capacity(step_tokens=256, sequences=4, blocks=2000, rows=40, block_bytes=1, row_bytes=1, budget=10**6)
-
-
-class Machine:
-    """Caches that hold the very prefix each entry was computed from, so that a wrong reuse shows."""
-
-    def __init__(self, capacity=ROOMY, caching=True):
-        self.capacity, self.scheduler = capacity, Scheduler(capacity, caching=caching)
-        self.slots, self.rows, self.computed = {}, {ZERO_ROW: ()}, 0
-
-    def start(self, tokens, **fields):
-        self.scheduler.add(sequence := Sequence(list(tokens), **fields))
-        return sequence
-
-    def step(self):
-        step = self.scheduler.schedule()
-        for source, target in step.copies:
-            self.slots[target] = list(self.slots[source])
-        for store, numbers in zip((self.slots, self.rows), step.released, strict=True):
-            for number in numbers:
-                store.pop(number, None)
-        written = [row for chunk in step.chunks for row in chunk.rows[1:]]
-        assert len(set(written)) == len(written)
-        assert not {chunk.rows[0] for chunk in step.chunks if chunk.rows[0] not in chunk.rows[1:]} & set(written)
-        for chunk in step.chunks:
-            self._compute(chunk)
-        assert sum(chunk.count for chunk in step.chunks) <= self.capacity.step_tokens
-        space = self.scheduler.space
-        assert (
-            space.blocks.touched * self.capacity.block_bytes + space.rows.touched * self.capacity.row_bytes
-            <= self.capacity.budget
-        )
-        return {chunk.sequence: chunk.count for chunk in step.chunks}
-
-    def finish(self, *sequences):
-        """Each gets one token."""
-        for _ in range(1000):
-            for sequence in self.step():
-                if sequence.pending and sequence.tokens[-1] == -1:
-                    self.scheduler.remove(sequence)
-            if not any(sequence in (*self.scheduler.running, *self.scheduler.waiting) for sequence in sequences):
-                return [sequence.cached for sequence in sequences]
-        raise AssertionError("no progress")
-
-    def _compute(self, chunk):
-        sequence, state = chunk.sequence, chunk.rows[0]
-        prefix = (sequence.salt, *sequence.tokens[: chunk.end])
-        if self.capacity.row_bytes:
-            assert self.rows[state] == (prefix[: chunk.start + 1] if chunk.start else ())
-            ends = [n for n in range(chunk.start + 1, chunk.end) if chunk.interval and n % chunk.interval == 0]
-            for row, end in zip(chunk.rows[1:], [*ends, chunk.end], strict=True):
-                self.rows[row] = prefix[: end + 1]
-        running = 0
-        for position, token in enumerate(prefix[1:]):
-            slots = self.slots.setdefault(sequence.blocks[position // BLOCK_TOKENS], [None] * BLOCK_TOKENS)
-            running = hash((running, sequence.salt, token))
-            if position >= chunk.start:
-                slots[position % BLOCK_TOKENS] = running
-            assert slots[position % BLOCK_TOKENS] == running
-        self.computed += chunk.count
-        if chunk.completes:
-            sequence.tokens.append(-1)
+from ovserve.engine.scheduler import PROMPT_TOKENS_BESIDE_STREAMS
+from ovserve.graphs.batch import Capacity
+from tests.support.scheduling import ROOMY, Machine
 
 
 def test_a_long_prompt_never_stalls_a_stream():
@@ -123,29 +58,3 @@ def test_a_long_prompt_in_a_small_budget_thins_its_states_and_finishes():
     machine = Machine(Capacity(256, 2, blocks=900, rows=100, block_bytes=1, row_bytes=48, budget=900 + 2 * 48))
     tokens = list(range(28_000))
     assert [machine.finish(machine.start(tokens, boundaries=(27_990,)))[0] for _ in range(2)] == [0, 27_990]
-
-
-REQUEST = st.tuples(st.integers(0, 100), st.integers(1, 40), st.integers(0, 2), st.integers(1, 50), st.integers(0, 30))
-
-
-@settings(deadline=None, max_examples=300)
-@given(st.lists(REQUEST, min_size=1, max_size=12), st.sampled_from([0, 2]), st.integers(0, 8), st.booleans())
-def test_reuse_is_right_everything_finishes_and_nothing_leaks_when_memory_is_short(requests, row_bytes, slack, caching):
-    machine = Machine(Capacity(35, 3, 9, 6, 1, row_bytes, budget=6 + row_bytes + slack), caching)
-    scheduler, live = machine.scheduler, {}
-    for number in range(5000):
-        for shared, own, kind, reply, arrival in requests:
-            if arrival == number:
-                sequence = machine.start([*range(shared), *[1000 + kind] * own], boundaries=(shared // 2, shared))
-                live[sequence] = (shared + own + reply, arrival + 7 if reply % 4 == 0 else None)
-        assert bool(machine.step()) == bool(live)
-        for sequence, (length, cancelled) in list(live.items()):
-            if len(sequence.tokens) == length or number == cancelled:
-                scheduler.remove(sequence)
-                del live[sequence]
-        if number > 30 and not live:
-            break
-    assert not live
-    while scheduler.cache.evict():
-        pass
-    assert not scheduler.space.blocks.holders and not scheduler.space.rows.holders

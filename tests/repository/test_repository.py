@@ -87,7 +87,7 @@ def test_a_write_that_fails_midway_leaves_nothing(tmp_path):
 def test_a_damaged_or_newer_model_is_refused(stocked):
     (stocked.root / "toy/1/head.bin").write_bytes(b"short")
     edit_json(stocked.root / "toy/2/manifest.json", format=99, files="another shape")
-    for reference, message in (("toy@1", "head.bin is missing or truncated"), ("toy@2", "format 99")):
+    for reference, message in (("toy@1", "head.bin is missing, truncated or edited"), ("toy@2", "format 99")):
         with pytest.raises(ovserve.ModelError, match=message):
             ovserve.LLM(reference, stocked.root)
 

@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 COMMIT = "c0ffee" * 6 + "c0de"
 
 
-def command(*arguments):
-    return [sys.executable, "-m", "ovserve", *map(str, arguments)]
+def command(*arguments, python=sys.executable):
+    return [python, "-m", "ovserve", *map(str, arguments)]
 
 
 def run_cli(*arguments, **options):

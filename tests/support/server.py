@@ -4,6 +4,7 @@ import json
 import re
 import socket
 import subprocess
+import sys
 import threading
 import time
 import urllib.error
@@ -26,8 +27,8 @@ def served(*arguments, **options):
 
 
 @contextmanager
-def started(*arguments, key="-", **options):
-    with subprocess.Popen(command(*arguments), stderr=subprocess.PIPE, text=True, **options) as process:
+def started(*arguments, key="-", python=sys.executable, **options):
+    with subprocess.Popen(command(*arguments, python=python), stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             log = ""
             while not (url := re.search(r"Serving .* at (https?://\S+)", log)):

@@ -1,13 +1,13 @@
 """Reads a request of the Messages API as a chat."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ovserve.errors import RequestError
 from ovserve.protocols.http import Json
-from ovserve.request import Chat, parse
+from ovserve.request import MAX_MESSAGES, Chat, parse
 
 _SAME_NAMES = ("max_tokens", "temperature", "top_p", "top_k", "cache_salt")
 # What another model left in the chat, and ours has no use for.
@@ -59,8 +59,8 @@ class _Output(Struct):
     effort: str | None = None
 
 
-class _Body(Struct):
-    messages: list[_Message]
+class Body(Struct):
+    messages: Annotated[list[_Message], Meta(max_length=MAX_MESSAGES)]
     model: str | None = None
     stream: bool | None = None
     system: str | list[_Block] | None = None
@@ -70,6 +70,12 @@ class _Body(Struct):
     thinking: _Thinking | None = None
     output_config: _Output | None = None
     output_format: Json | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    cache_salt: str | None = None
+    chat_template_kwargs: Json | None = None
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,7 @@ class MessageRequest:
 
 
 def read(body: Json) -> MessageRequest:
-    fields = parse(body, _Body)
+    fields = parse(body, Body)
     sent = [_Message("system", fields.system), *fields.messages] if fields.system else fields.messages
     messages, output = [part for message in sent for part in _messages(message)], fields.output_config or _Output()
     choice, thinks = fields.tool_choice or _Choice("auto"), fields.thinking and fields.thinking.type != "disabled"
@@ -94,9 +100,9 @@ def read(body: Json) -> MessageRequest:
         "parallel_tool_calls": not choice.disable_parallel_tool_use,
         "reasoning_effort": (output.effort or "high") if thinks else "none",
         "continue_final_message": bool(messages) and messages[-1]["role"] == "assistant",
-        "chat_template_kwargs": body.get("chat_template_kwargs"),
+        "chat_template_kwargs": fields.chat_template_kwargs,
     }
-    options = {name: body.get(name) for name in _SAME_NAMES}
+    options = {name: getattr(fields, name) for name in _SAME_NAMES}
     options |= {"stop": fields.stop_sequences, "response_format": output.format or fields.output_format}
     return MessageRequest(fields.model, bool(fields.stream), parse(chat, Chat), options)
 

@@ -13,7 +13,8 @@ from ovserve.protocols.anthropic import requests
 from ovserve.protocols.anthropic.requests import MessageRequest
 from ovserve.protocols.blocks import Begun, Block, Ended, Finished, Grown, Waiting, read_blocks
 from ovserve.protocols.errors import Failure
-from ovserve.protocols.http import Json, json_response, named_event, read_json, stream_response
+from ovserve.protocols.http import Json, json_response, named_event, read_as, stream_response
+from ovserve.protocols.openapi import described
 
 _ERRORS = {
     401: "authentication_error",
@@ -45,14 +46,16 @@ class AnthropicAdapter:
         error = {"type": _ERRORS.get(failure.status, "invalid_request_error"), "message": prefix + failure.message}
         return {"type": "error", "error": error}
 
+    @described("Count a chat's tokens", requests.Body)
     async def _count(self, request: web.Request) -> web.Response:
-        asked = requests.read(await read_json(request))
+        asked = await read_as(request, requests.read)
         async with self._host.use(asked.model, "generation") as lease:
             prompt = await asyncio.to_thread(lease.instance.text.prompt, asked.chat)
         return json_response({"input_tokens": len(prompt.tokens)})
 
+    @described("Create a message", requests.Body)
     async def _create(self, request: web.Request) -> web.StreamResponse:
-        asked = requests.read(await read_json(request))
+        asked = await read_as(request, requests.read)
         generating = self._host.generate(asked.model, lambda model: model.chat(asked.chat, asked.options))
 
         async def events() -> AsyncGenerator[bytes]:

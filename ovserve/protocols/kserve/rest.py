@@ -1,25 +1,21 @@
 """KServe v2 over REST."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Callable
-from typing import TypeVar
+from collections.abc import AsyncGenerator
 
 from aiohttp import web
 
 from ovserve.hosting.host import ModelHost
 from ovserve.protocols.access import Access
 from ovserve.protocols.errors import Failure
-from ovserve.protocols.http import Json, event, json_response, parse_json, read_json, stream_response
+from ovserve.protocols.http import Json, event, json_response, parse_json, read_json, stream_response, without_blocking
 from ovserve.protocols.kserve import text
-from ovserve.protocols.kserve.rest_tensors import HEADER_LENGTH, Exchange
+from ovserve.protocols.kserve.rest_tensors import HEADER_LENGTH, Body, Exchange
 from ovserve.protocols.kserve.service import KServe, reference
+from ovserve.protocols.openapi import described
 from ovserve.repository.layouts import Version
-from ovserve.request import parse
+from ovserve.request import Options, parse
 
-T = TypeVar("T")
 MAX_TENSOR_BYTES = 256 << 20
-# Less JSON than this is converted sooner than a thread wakes.
-_INLINE_BYTES = 64 << 10
 
 
 class KServeRest:
@@ -51,56 +47,70 @@ class KServeRest:
     def error_body(self, failure: Failure) -> Json:
         return {"error": failure.message}
 
+    @described("Describe the server")
     async def _server_metadata(self, _request: web.Request) -> web.Response:
         return json_response(self._service.server_metadata())
 
+    @described("Say that the server is running")
     async def _live(self, _request: web.Request) -> web.Response:
         return json_response({"live": True})
 
+    @described("Say whether the server is ready")
     async def _ready(self, _request: web.Request) -> web.Response:
         return json_response({"ready": self._host.ready}, 200 if self._host.ready else 503)
 
+    @described("Say whether a model is ready")
     async def _model_ready(self, request: web.Request) -> web.Response:
         ready = await self._service.model_ready(_reference(request))
         return json_response({"name": request.match_info["name"], "ready": ready}, 200 if ready else 503)
 
+    @described("Give a model's inputs and outputs")
     async def _model_metadata(self, request: web.Request) -> web.Response:
         return json_response(await self._service.model_metadata(_reference(request)))
 
+    @described("Give a model's configuration")
     async def _model_config(self, request: web.Request) -> web.Response:
         return json_response(await self._service.model_config(_reference(request)))
 
+    @described("List every version")
     async def _index(self, request: web.Request) -> web.Response:
         body = parse_json(await request.read() or b"{}")
         return json_response(await self._service.index(only_ready=bool(body.get("ready"))))
 
+    @described("Load a model")
     async def _load(self, request: web.Request) -> web.Response:
         self._access.check_operator(request.remote)
         parameters = parse(parse_json(await request.read() or b"{}").get("parameters") or {}, Json)
         await self._service.load(request.match_info["name"], parameters)
         return json_response({})
 
+    @described("Unload a model")
     async def _unload(self, request: web.Request) -> web.Response:
         self._access.check_operator(request.remote)
         await self._service.unload(request.match_info["name"])
         return json_response({})
 
+    @described("Run a model on tensors", Body)
     async def _infer(self, request: web.Request) -> web.Response:
         data, length = await request.clone(client_max_size=MAX_TENSOR_BYTES).read(), request.headers.get(HEADER_LENGTH)
-        exchange = await _run(0 if length else len(data), lambda: Exchange.read(_reference(request), data, length))
+        exchange = await without_blocking(
+            0 if length else len(data), lambda: Exchange.read(_reference(request), data, length)
+        )
         answer = await self._service.infer(exchange.inference)
         size = 0 if length else sum(len(tensor.data) for tensor in answer.outputs.values())
-        header, blobs = await _run(size, lambda: exchange.write(answer))
+        header, blobs = await without_blocking(size, lambda: exchange.write(answer))
         if not blobs:
             return web.Response(body=header, content_type="application/json")
         return web.Response(body=b"".join([header, *blobs]), headers={HEADER_LENGTH: str(len(header))})
 
+    @described("Continue a text or a chat", Options, text.Fields)
     async def _generate(self, request: web.Request) -> web.Response:
         asked = text.read(body := await read_json(request))
         async with self._host.generate(_reference(request), asked.prepare) as run:
             completion = await run.completion()
         return json_response(_generated(body, run.version, asked.whole(completion)))
 
+    @described("Continue a text or a chat, as a stream", Options, text.Fields)
     async def _generate_stream(self, request: web.Request) -> web.StreamResponse:
         asked = text.read(body := await read_json(request))
 
@@ -121,7 +131,3 @@ def _generated(body: Json, version: Version, fields: Json) -> Json:
     header = {"model_name": version.name, "model_version": str(version.number)}
     single = {name: values[0] if len(values) == 1 else values for name, values in fields.items()}
     return header | ({"id": body["id"]} if "id" in body else {}) | single
-
-
-async def _run(size: int, convert: Callable[[], T]) -> T:
-    return convert() if size < _INLINE_BYTES else await asyncio.to_thread(convert)

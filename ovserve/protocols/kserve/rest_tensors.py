@@ -32,7 +32,7 @@ class _Output(Struct):
     parameters: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
-class _Body(Struct):
+class Body(Struct):
     inputs: list[_Input]
     id: str | None = None
     outputs: list[_Output] | None = None
@@ -44,7 +44,7 @@ class Exchange:
     """A request, and how it wants its answer."""
 
     inference: Inference
-    body: _Body
+    body: Body
 
     @classmethod
     def read(cls, reference: str, data: bytes, header_length: str | None) -> "Exchange":
@@ -52,7 +52,7 @@ class Exchange:
             raise RequestError(f"{HEADER_LENGTH} must be a length within the body.")
         offset = len(data) if header_length is None else int(header_length)
         try:
-            body = msgspec.json.decode(memoryview(data)[:offset], type=_Body)
+            body = msgspec.json.decode(memoryview(data)[:offset], type=Body)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise RequestError(f"The body is not an inference request in JSON: {error}.") from error
         inputs = {}

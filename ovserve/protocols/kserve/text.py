@@ -40,7 +40,7 @@ _JSON_FIELDS = (
 )
 
 
-class _Fields(Struct):
+class Fields(Struct):
     text_input: str | None = None
     stream: bool = False
     exclude_input_in_output: bool = True
@@ -76,12 +76,12 @@ class TextRequest:
 def read(given: Mapping[str, Any]) -> TextRequest:
     """Options may stand beside the prompt, in `parameters`, or in `sampling_parameters`."""
     given = _decoded(given)
-    given = _decoded(parse(given, _Fields).parameters or {}) | given
-    given = _decoded(parse(given, _Fields).sampling_parameters or {}) | given
-    fields = parse(given, _Fields)
+    given = _decoded(parse(given, Fields).parameters or {}) | given
+    given = _decoded(parse(given, Fields).sampling_parameters or {}) | given
+    fields = parse(given, Fields)
     if (fields.text_input is None) == (given.get("messages") is None):
         raise RequestError("Send either `text_input` or `messages`.", "text_input")
-    known = (*_Fields.__struct_fields__, *Chat.__struct_fields__)
+    known = (*Fields.__struct_fields__, *Chat.__struct_fields__)
     options = {name: value for name, value in given.items() if name not in known and not name.startswith(_IGNORED)}
     if options.get("logprobs") is not None:
         raise RequestError("`logprobs` is not supported here; use /v1/completions.", "logprobs")

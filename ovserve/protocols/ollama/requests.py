@@ -1,15 +1,15 @@
 """Reads Ollama's requests."""
 
 import re
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ovserve.chat.generation import Generation
 from ovserve.chat.model import LoadedModel
 from ovserve.errors import RequestError
 from ovserve.protocols.http import Json
-from ovserve.request import Chat, parse
+from ovserve.request import MAX_MESSAGES, Chat, parse
 
 _SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "stop")
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "": 1}
@@ -25,7 +25,7 @@ class Named(Struct):
     @property
     def reference(self) -> str:
         """Ollama's `name:latest` and `name:2` are our `name` and `name@2`."""
-        name = re.sub(r"^(hf|huggingface)\.co/|:latest$", "", self.model or self.name or "")
+        name = re.sub(r"^(https://)?(hf|huggingface)\.co/|:latest$", "", self.model or self.name or "")
         return re.sub(r":(\d+)$", r"@\1", name)
 
     @property
@@ -54,7 +54,7 @@ class _Message(Struct):
 class Generating(Named):
     """The fields of /api/chat and of /api/generate."""
 
-    messages: list[_Message] | None = None
+    messages: Annotated[list[_Message], Meta(max_length=MAX_MESSAGES)] | None = None
     tools: list[Json] | None = None
     prompt: str | None = None
     system: str | None = None

@@ -20,6 +20,7 @@ from ovserve.protocols.http import Json, json_response, read_json, stream_respon
 from ovserve.protocols.ollama import listing
 from ovserve.protocols.ollama.replies import Chunks
 from ovserve.protocols.ollama.requests import Generating, Named
+from ovserve.protocols.openapi import described
 from ovserve.request import parse
 
 # The release of Ollama whose API this follows. Clients compare it with the oldest that they can use.
@@ -55,28 +56,34 @@ class OllamaAdapter:
     def error_body(self, failure: Failure) -> Json:
         return {"error": failure.message}
 
+    @described("Say that the server is running")
     async def _greet(self, _request: web.Request) -> web.Response:
         return web.Response(text="ovserve is running")
 
+    @described("Give the release of Ollama that the API follows")
     async def _version(self, _request: web.Request) -> web.Response:
         return json_response({"version": _API_VERSION})
 
+    @described("List the models")
     async def _tags(self, _request: web.Request) -> web.Response:
         candidates = [model.find(None) for model in await self._host.offered()]
         return json_response({"models": await asyncio.to_thread(lambda: list(map(listing.tag, candidates)))})
 
+    @described("List the loaded models")
     async def _running(self, _request: web.Request) -> web.Response:
         loaded = [
             (i, model.idle_seconds(i)) for model in self._host.models.values() for i in model.instances if i.ready
         ]
         return json_response({"models": await asyncio.to_thread(lambda: [listing.running(*pair) for pair in loaded])})
 
+    @described("Describe a model", Named)
     async def _show(self, request: web.Request) -> web.Response:
         model, number = await self._host.find(parse(await read_json(request), Named).reference)
         candidate = model.find(number)
         context = next((i.worker.context_length for i in model.instances if i.ready and i.candidate == candidate), None)
         return json_response(await asyncio.to_thread(listing.show, candidate, context))
 
+    @described("Answer a chat or a prompt", Generating)
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         asked = parse(await read_json(request), Generating)
         chunks = Chunks(asked.model or "", chat=request.path.endswith("chat"))
@@ -97,6 +104,7 @@ class OllamaAdapter:
 
         return await self._respond(request, asked, replies())
 
+    @described("Embed texts", _Embedding)
     async def _embed(self, request: web.Request) -> web.Response:
         asked, arrived = parse(await read_json(request), _Embedding), time.monotonic_ns()
         texts = [text] if isinstance(text := asked.input or asked.prompt or [], str) else text
@@ -113,6 +121,7 @@ class OllamaAdapter:
         counts["prompt_eval_count"] = sum(outputs["num_input_tokens"].values()) if texts else 0
         return json_response({"model": asked.model, "embeddings": vectors, **counts})
 
+    @described("Pull and convert a model", Named)
     async def _pull(self, request: web.Request) -> web.StreamResponse:
         self._access.check_operator(request.remote)
         asked = parse(await read_json(request), Named)
@@ -125,6 +134,7 @@ class OllamaAdapter:
 
         return await self._respond(request, asked, statuses())
 
+    @described("Delete a model", Named)
     async def _delete(self, request: web.Request) -> web.Response:
         self._access.check_operator(request.remote)
         if not (reference := parse(await read_json(request), Named).reference):

@@ -15,7 +15,7 @@ from ovserve.request import parse
 _Count = Annotated[int, Meta(ge=1, le=2**31)]
 
 
-class _Embedding(Struct):
+class Embedding(Struct):
     input: str | list[Any]
     model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
@@ -27,7 +27,7 @@ class _Document(Struct):
     text: str
 
 
-class _Rerank(Struct):
+class Rerank(Struct):
     query: str
     documents: list[str | _Document]
     model: str | None = None
@@ -36,7 +36,7 @@ class _Rerank(Struct):
 
 
 async def embed(host: ModelHost, body: Json) -> Json:
-    request = parse(body, _Embedding)
+    request = parse(body, Embedding)
     texts = [request.input] if isinstance(request.input, str) else request.input
     if not all(isinstance(text, str) for text in texts):
         # LangChain sends the ids of OpenAI's tokenizer, which would give wrong vectors without a sign.
@@ -55,7 +55,7 @@ async def embed(host: ModelHost, body: Json) -> Json:
 
 
 async def rerank(host: ModelHost, body: Json) -> Json:
-    request = parse(body, _Rerank)
+    request = parse(body, Rerank)
     texts = [document if isinstance(document, str) else document.text for document in request.documents]
     async with host.use(request.model, "rerank") as lease:
         outputs = await lease.call(rerank_inputs(request.query, texts))

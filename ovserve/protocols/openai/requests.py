@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from ovserve.errors import RequestError
-from ovserve.request import Options, parse
+from ovserve.request import Chat, Options, parse
 
 _MAX_CHOICES = 1024
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -35,41 +35,42 @@ class Envelope(Struct):
     stream_options: _StreamOptions | None = None
 
 
-class _ChatFields(Struct):
+class ChatFields(Struct):
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
 
 
-class _CompletionFields(Struct):
+class CompletionFields(Struct):
     prompt: str | list[str | int | list[int]]
     n: int | None = None
 
 
-def supported(body: dict[str, Any]) -> dict[str, Any]:
-    for field, neutral in _UNSUPPORTED.items():
-        if body.get(field) not in (None, *neutral):
-            raise RequestError(f"`{field}` is not supported.", field)
-    return body
-
-
-def chat_options(body: dict[str, Any]) -> dict[str, Any]:
-    fields = parse(body, _ChatFields)
+def read_chat(body: dict[str, Any]) -> tuple[Envelope, Chat, dict[str, Any]]:
+    envelope, chat, fields = _envelope(body), parse(body, Chat), parse(body, ChatFields)
     if fields.top_logprobs and not fields.logprobs:
         raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-    return sampling_options(body) | {
+    options = sampling_options(body) | {
         "max_tokens": fields.max_completion_tokens or body.get("max_tokens"),
         "logprobs": (fields.top_logprobs or 0) if fields.logprobs else None,
     }
+    return envelope, chat, options
 
 
-def completion_options(body: dict[str, Any]) -> dict[str, Any]:
-    return {"max_tokens": _COMPLETION_MAX_TOKENS} | sampling_options(body)
+def read_completion(body: dict[str, Any]) -> tuple[Envelope, list[Any], dict[str, Any]]:
+    return _envelope(body), _prompts(body), {"max_tokens": _COMPLETION_MAX_TOKENS} | sampling_options(body)
 
 
-def completion_prompts(body: dict[str, Any]) -> list[Any]:
+def _envelope(body: dict[str, Any]) -> Envelope:
+    for field, neutral in _UNSUPPORTED.items():
+        if body.get(field) not in (None, *neutral):
+            raise RequestError(f"`{field}` is not supported.", field)
+    return parse(body, Envelope)
+
+
+def _prompts(body: dict[str, Any]) -> list[Any]:
     """One prompt or several, each as text or as token ids."""
-    fields = parse(body, _CompletionFields)
+    fields = parse(body, CompletionFields)
     prompt = fields.prompt
     if isinstance(prompt, str) or all(isinstance(item, int) for item in prompt):
         return [prompt]

@@ -2,14 +2,14 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ovserve.errors import RequestError
 from ovserve.protocols.http import Json
 from ovserve.protocols.openai.requests import sampling_options
-from ovserve.request import Chat, parse
+from ovserve.request import MAX_MESSAGES, Chat, parse
 
 _STORED = ("previous_response_id", "conversation", "background", "prompt")
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -59,8 +59,8 @@ class _Text(Struct):
     format: Json | None = None
 
 
-class _Body(Struct):
-    input: str | list[_Item]
+class Body(Struct):
+    input: str | Annotated[list[_Item], Meta(max_length=MAX_MESSAGES)]
     model: str | None = None
     stream: bool | None = None
     instructions: str | None = None
@@ -93,7 +93,7 @@ class ResponseRequest:
 def read(body: Json) -> ResponseRequest:
     if stored := next((name for name in _STORED if body.get(name)), None):
         raise RequestError(f"`{stored}` is not supported, as nothing is stored; send the whole input.", stored)
-    fields = parse(body, _Body)
+    fields = parse(body, Body)
     flat = [
         (tool, group.name if group.tools else None) for group in fields.tools or [] for tool in group.tools or [group]
     ]

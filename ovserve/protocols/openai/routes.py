@@ -6,16 +6,30 @@ from collections.abc import AsyncGenerator
 
 from aiohttp import web
 
+from ovserve.chat.formats import SentFormat
+from ovserve.chat.messages import SentMessages
+from ovserve.chat.tools import SentTools
+from ovserve.converters.sampling import Sampling
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.lease import Prepare, Run
 from ovserve.hosting.offers import Candidate
 from ovserve.protocols.errors import Failure
-from ovserve.protocols.http import KEEP_ALIVE, Json, event, json_response, named_event, read_json, stream_response
+from ovserve.protocols.http import (
+    KEEP_ALIVE,
+    Json,
+    event,
+    json_response,
+    named_event,
+    read_as,
+    read_json,
+    stream_response,
+)
 from ovserve.protocols.openai import encoders, replies, requests, response_requests
 from ovserve.protocols.openai.replies import ChatChoices, CompletionChoices
 from ovserve.protocols.openai.requests import Envelope
 from ovserve.protocols.openai.response_events import ResponseEvents
-from ovserve.request import Chat, parse
+from ovserve.protocols.openapi import described
+from ovserve.request import Chat, Options
 
 _DONE = b"data: [DONE]\n\n"
 _Choices = type[ChatChoices | CompletionChoices]
@@ -44,33 +58,37 @@ class OpenAiAdapter:
     def error_body(self, failure: Failure) -> Json:
         return error_body(failure)
 
+    @described("List the models")
     async def _models(self, _request: web.Request) -> web.Response:
         models = await self._host.offered()
         return json_response({"object": "list", "data": [_describe(model.name, model.find(None)) for model in models]})
 
+    @described("Describe a model")
     async def _model(self, request: web.Request) -> web.Response:
         model, number = await self._host.find(name := request.match_info["name"])
         return json_response(_describe(name, model.find(number)))
 
+    @described("Embed texts", encoders.Embedding)
     async def _embed(self, request: web.Request) -> web.Response:
         return json_response(await encoders.embed(self._host, await read_json(request)))
 
+    @described("Rank documents", encoders.Rerank)
     async def _rerank(self, request: web.Request) -> web.Response:
         return json_response(await encoders.rerank(self._host, await read_json(request)))
 
+    @described("Answer a chat", Envelope, Options, Chat, SentMessages, SentTools, SentFormat, requests.ChatFields)
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        body = requests.supported(await read_json(request))
-        chat, options = parse(body, Chat), requests.chat_options(body)
-        return await self._respond(request, parse(body, Envelope), lambda model: model.chat(chat, options), ChatChoices)
+        envelope, chat, options = await read_as(request, requests.read_chat)
+        return await self._respond(request, envelope, lambda model: model.chat(chat, options), ChatChoices)
 
+    @described("Continue prompts", Envelope, requests.CompletionFields, Options, SentFormat)
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        body = requests.supported(await read_json(request))
-        prompts, options = requests.completion_prompts(body), requests.completion_options(body)
-        envelope = parse(body, Envelope)
+        envelope, prompts, options = await read_as(request, requests.read_completion)
         return await self._respond(request, envelope, lambda model: model.complete(prompts, options), CompletionChoices)
 
+    @described("Create a response", Sampling, response_requests.Body)
     async def _create_response(self, request: web.Request) -> web.StreamResponse:
-        asked = response_requests.read(await read_json(request))
+        asked = await read_as(request, response_requests.read)
         generating = self._host.generate(asked.model, lambda model: model.chat(asked.chat, asked.options))
         writer = ResponseEvents(asked)
 

@@ -1,0 +1,56 @@
+"""Models that were stored in format 1. Every later release must open these very files."""
+
+import base64
+import shutil
+import tarfile
+from dataclasses import replace
+
+import pytest
+
+import ovserve
+from ovserve.chat.generation import Generation
+from ovserve.chat.parsing.markup import MarkupParser
+from ovserve.chat.replies import collect
+from ovserve.engine.events import Prompt
+from ovserve.request import Options
+from tests.support.images import in_base64
+from tests.support.models import ALL_CASES, ALL_MOE_CASES, ROOT, edit_json
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    with tarfile.open(ROOT / "tests/data/format-1.tar.xz") as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("format-1"), filter="data")
+    return ovserve.Repository(folder)
+
+
+@pytest.mark.parametrize(("name", "cases"), [("dense", ALL_CASES), ("moe", ALL_MOE_CASES)])
+def test_it_thinks_sees_and_drafts(repository, name, cases):
+    version, by_id = repository.find(name), {case["id"]: case for case in cases}
+    version.manifest.check_hashes(version.folder)
+    with ovserve.LLM(name, repository.root) as llm:
+        reply, expected = llm.chat(**by_id["add-1"]["request"], temperature=0), by_id["add-1"]["message"]
+        assert (reply.reasoning, reply.text) == (expected["reasoning_content"], expected["content"])
+        assert llm._model.engine.speculator.head and llm._model.engine.status().accepted
+
+        # Its template has no place for an image, so the prompt is put together here.
+        model, case = llm._model, by_id["image_halves-0"]
+        (part,) = [part for part in case["request"]["messages"][0]["content"] if part["type"] == "image"]
+        image = replace(
+            model._images.read(base64.b64decode(in_base64(part))), start=case["prompt_ids"].index(model._placeholder)
+        )
+        looking = Generation(
+            model.engine,
+            model.tokenizer,
+            [Prompt(case["prompt_ids"], (image,))],
+            Options(temperature=0),
+            lambda: MarkupParser(()),
+        )
+        assert collect(looking.stream()).tokens == case["output_ids"]
+
+
+def test_a_newer_format_is_refused(repository, tmp_path):
+    folder = shutil.copytree(repository.find("dense").folder, tmp_path / "newer/1")
+    edit_json(folder / "manifest.json", format=2, files="changed beyond reading")
+    with pytest.raises(ovserve.ModelError, match="is in format 2, and this ovserve reads up to 1; upgrade it"):
+        ovserve.LLM("newer", tmp_path)
