@@ -30,9 +30,8 @@ class RequestError(ValueError):
 
 class ContextLengthError(RequestError):
     def __init__(self, prompt_tokens: int, context_length: int, *, at_least: bool = False) -> None:
-        super().__init__(
-            f"The prompt has {'at least ' * at_least}{prompt_tokens} tokens, but the context holds {context_length}, reply included."
-        )
+        count = f"at least {prompt_tokens}" if at_least else prompt_tokens
+        super().__init__(f"The prompt has {count} tokens, but the context holds {context_length}, reply included.")
         self.prompt_tokens, self.context_length = prompt_tokens, context_length
 
 

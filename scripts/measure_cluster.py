@@ -75,7 +75,9 @@ def main() -> None:
     parser.add_argument("model", help="as for `ovserve serve`")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    rows = [("milliseconds", f"first token of {PROMPT_TOKENS}", "again", "p99 gap", f"with a prompt of {LONG_TOKENS}")]
+    rows: list[tuple[str, ...]] = [
+        ("milliseconds", f"first token of {PROMPT_TOKENS}", "again", "p99 gap", f"with a prompt of {LONG_TOKENS}")
+    ]
     with tempfile.TemporaryDirectory() as folder:
         for topology in ROLES:
             with serving(options.model, topology, Path(folder)) as url:

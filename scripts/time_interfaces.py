@@ -37,6 +37,7 @@ from peers import OVSERVE, Command, free_port, started
 
 REPLY_TOKENS = 32
 Column = Callable[[Any], object]
+Cases = dict[str, tuple[int, Callable[[], list[Any]]]]
 
 
 class CannotAskError(Exception):
@@ -154,7 +155,7 @@ def record(keys: int) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": names}
 
 
-def chat_cases() -> dict[str, tuple[int, Callable[[], list[Ask]]]]:
+def chat_cases() -> Cases:
     """The rounds for each, and its requests, which are sent together. All that isn't named as cached is new."""
     long, tools = unique_prompt(16_000), [{"name": f"tool_{index}", "parameters": record(4)} for index in range(20)]
     return {
@@ -272,8 +273,7 @@ def main() -> None:
     parser.add_argument("--ggufs", nargs=3, metavar=("LLM", "VISION", "EMBEDDER"), help="for llama.cpp")
     parser.add_argument("--exports", nargs=2, metavar=("LLM", "EMBEDDER"), help="optimum-intel's, for openvino-genai")
     options = parser.parse_args()
-    cases = chat_cases()
-    texts: dict[str, tuple[int, Callable[[], list[list[str]]]]] = {
+    texts: Cases = {
         "embedding 1 text": (21, lambda: [[unique_prompt(24)]]),
         "embedding 256 texts": (3, lambda: [[unique_prompt(8 + n % 120) for n in range(256)]]),
     }
@@ -283,7 +283,7 @@ def main() -> None:
             names = [name for name in ours[0] | theirs[0] if not name.startswith(tuple(options.skip))]
             rows = [
                 row(name, *case, list(map((own | other).get, names)))
-                for group, own, other in zip((cases, texts), ours, theirs, strict=True)
+                for group, own, other in zip((chat_cases(), texts), ours, theirs, strict=True)
                 for name, case in group.items()
                 if not name.startswith(tuple(options.skip))
             ]

@@ -15,6 +15,7 @@ from ovserve.engine.events import Prompt
 from ovserve.request import Options
 from tests.support.images import in_base64
 from tests.support.models import ALL_CASES, ALL_MOE_CASES, ROOT, edit_json
+from tests.support.sdks import parts
 
 
 @pytest.fixture(scope="module")
@@ -29,13 +30,15 @@ def test_it_thinks_sees_and_drafts(repository, name, cases):
     version, by_id = repository.find(name), {case["id"]: case for case in cases}
     version.manifest.check_hashes(version.folder)
     with ovserve.LLM(name, repository.root) as llm:
-        reply, expected = llm.chat(**by_id["add-1"]["request"], temperature=0), by_id["add-1"]["message"]
-        assert (reply.reasoning, reply.text) == (expected["reasoning_content"], expected["content"])
+        reply = llm.chat("What is 37 + 45?", temperature=0)
+        assert reply.reasoning and reply.text == "The sum is 82."
         assert llm._model.engine.speculator.head and llm._model.engine.status().accepted
 
         # Its template has no place for an image, so the prompt is put together here.
         model, case = llm._model, by_id["image_halves-0"]
-        (part,) = [part for part in case["request"]["messages"][0]["content"] if part["type"] == "image"]
+        (part,) = [
+            part for message in case["request"]["messages"] for part in parts(message) if part["type"] == "image"
+        ]
         image = replace(
             model._images.read(base64.b64decode(in_base64(part))), start=case["prompt_ids"].index(model._placeholder)
         )

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
-
 from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.errors import ModelError
 from ovserve.graphs.families import plain_attention, qwen3_5
@@ -33,5 +31,5 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
         )
     try:
         return _FAMILIES[model_type](config)
-    except msgspec.ValidationError as error:
+    except (ValueError, ArithmeticError, LookupError, TypeError) as error:  # a type that is wrong, or an absurd size
         raise ModelError(f"config.json is not valid: {error}.") from error

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from llguidance import LLMatcher, regex_to_lark
 from msgspec import Struct
 
-from ovserve.chat.parsing.arguments import alternatives, properties_of, types_of
+from ovserve.chat.parsing.arguments import alternatives, listed, properties_of, types_of
 from ovserve.chat.parsing.xml_calls import CALL, END_CALL
 from ovserve.chat.tools import CallForm, ToolUse
 from ovserve.errors import RequestError
@@ -91,7 +91,7 @@ def _json_call(rule: str, name: str, schema: dict[str, Any]) -> list[str]:
 def _xml_call(rule: str, name: str, schema: dict[str, Any]) -> list[str]:
     """The arguments come in the schema's order."""
     parts, properties = alternatives(schema, schema), properties_of(schema)
-    required = {str(key) for part in parts if isinstance(part.get("required"), list) for key in part["required"]}
+    required = {str(key) for part in parts for key in listed(part.get("required"))}
     # Each argument has a grammar of its own, with its own copy of the definitions.
     if sum("$ref" in json.dumps(value) for value in properties.values()) * len(json.dumps(schema)) > _MAX_GRAMMAR_BYTES:
         limit = f"{_MAX_GRAMMAR_BYTES >> 20} MiB"
@@ -105,7 +105,9 @@ def _xml_call(rule: str, name: str, schema: dict[str, Any]) -> list[str]:
 
 def _xml_value(schema: Any, root: dict[str, Any]) -> str:
     types, parts = types_of(schema, root), alternatives(schema, root)
-    choices = [value for part in parts for value in part.get("enum") or [part.get("const")] if isinstance(value, str)]
+    choices = [
+        value for part in parts for value in listed(part.get("enum")) or [part.get("const")] if isinstance(value, str)
+    ]
     is_free_text = any("string" in str(part.get("type")) and not {"enum", "const"} & part.keys() for part in parts)
     if is_free_text or not types:
         return "text"

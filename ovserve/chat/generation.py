@@ -6,6 +6,8 @@ import queue
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from functools import partial
 
+from msgspec.structs import replace
+
 from ovserve.chat.parsing.markup import MarkupParser
 from ovserve.chat.parsing.reply import ReplyParser
 from ovserve.chat.replies import Delta, Usage
@@ -36,7 +38,8 @@ class Generation:
                 raise ContextLengthError(len(prompt.tokens), engine.context_length)
             tokenizer.check(prompt.tokens, "prompt")
         tokenizer.check(options.logit_bias, "logit_bias")
-        self.options, self.sequences = options, len(prompts) * options.n
+        # An engine gets the format as a grammar. A client's own JSON may hold what a worker's messages can't.
+        self.options, self.sequences = replace(options, response_format=None), len(prompts) * options.n
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self._engine = engine
         self._prompts = [prompt for prompt in prompts for _ in range(options.n)]

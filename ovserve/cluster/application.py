@@ -6,7 +6,6 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 
 from ovserve.cluster.config import Cluster, Role, RoleName, even_share
 from ovserve.cluster.replicas import Assignment, EncoderReplica, EngineReplica
@@ -53,9 +52,9 @@ def _options(name: RoleName, role: Role, cpus: float, *, by_cache: bool) -> dict
         "graceful_shutdown_wait_loop_s": 0.2,
         "graceful_shutdown_timeout_s": _DRAIN_SECONDS,
         "logging_config": {"log_level": "WARNING", "enable_access_log": False},
-        "request_router_config": RequestRouterConfig(
-            request_router_class=CacheRouter,
-            request_router_kwargs={"batch": batch, "by_cache": by_cache},
-            request_routing_stats_period_s=REPORT_SECONDS,
-        ),
+        "request_router_config": {
+            "request_router_class": CacheRouter,
+            "request_router_kwargs": {"batch": batch, "by_cache": by_cache},
+            "request_routing_stats_period_s": REPORT_SECONDS,
+        },
     }

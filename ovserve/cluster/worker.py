@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import replace
 
+from msgspec import convert
 from ray import serve
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
@@ -157,4 +158,4 @@ def _total(statuses: list[Status]) -> Status:
     sums = {
         name: sum(getattr(s, name) for s in statuses) for name in ("running", "waiting", "leaks", "drafted", "accepted")
     }
-    return Status(cache_usage=max(status.cache_usage for status in statuses), **sums)
+    return convert(sums | {"cache_usage": max(status.cache_usage for status in statuses)}, Status)

@@ -48,7 +48,7 @@ class OpenApiAdapter:
         structs = {kind: schemas[ref["$ref"].rpartition("/")[2]] for kind, ref in zip(kinds, references, strict=True)}
         paths: Json = {}
         for route, adapter in routes:
-            operation = _operation(route, adapter, structs) | (
+            operation: Json = _operation(route, adapter, structs) | (
                 {"security": []} if route.path in self._open_paths else {}
             )
             paths.setdefault(_PARAMETER.sub(r"{\1}", route.path), {})[route.method.lower()] = operation

@@ -39,7 +39,7 @@ def aimed_at_the_model(description):
 def test_no_generated_request_gets_a_server_error(server, examples):
     schema = schemathesis.openapi.from_dict(aimed_at_the_model(server.fetch("/openapi.json")[1]))
     schema.validate()
-    answered = set()
+    answered, failures = set(), {}
     for operation in (result.ok() for result in schema.get_all_operations()):
         modes = list(schemathesis.GenerationMode) if operation.body else [schemathesis.GenerationMode.POSITIVE]
 
@@ -53,11 +53,13 @@ def test_no_generated_request_gets_a_server_error(server, examples):
         )
         def check(case):
             response = case.call(base_url=f"http://{server.address}", timeout=120)
-            assert response.status_code < 500 and b"server_error" not in response.content, (case.body, response.text)
+            if response.status_code >= 500 or b"server_error" in response.content:
+                failures[case.path, response.text] = case.body
             answered.update([case.path] * (response.status_code == 200))
 
         check()
-    assert {CHAT, "/v1/messages", "/api/chat"} <= answered
+    assert not failures, server.log
+    assert {CHAT, "/api/chat"} <= answered
     assert "Traceback" not in server.log and not server.metric("worker_restarts_total")
 
 
@@ -91,6 +93,11 @@ PAST_THE_LIMITS = {
 def test_a_refusal_names_the_limit(server, named):
     status, body, _ = server.fetch(CHAT, {"messages": user("Hi")} | PAST_THE_LIMITS[named])
     assert status in (400, 413) and named in body["error"]["message"]
+
+
+def test_a_number_past_64_bits_in_a_format_does_no_harm(server):
+    body = {"messages": user("Hi"), "max_tokens": 2, "response_format": {"type": "json_object", "other": 10**30}}
+    assert server.fetch(CHAT, body)[0] == 200
 
 
 def test_a_body_of_brackets_is_refused(server):

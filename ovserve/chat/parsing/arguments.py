@@ -16,7 +16,7 @@ def alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
     while pending:
         if isinstance(part := pending.pop(), dict) and id(part) not in found:
             found[id(part)] = part
-            pending += [item for key in ("anyOf", "oneOf", "allOf") for item in _listed(part.get(key))]
+            pending += [item for key in ("anyOf", "oneOf", "allOf") for item in listed(part.get(key))]
             if str(part.get("$ref")).startswith("#"):
                 target: Any = root
                 for step in part["$ref"].split("/")[1:]:
@@ -36,8 +36,8 @@ def types_of(schema: Any, root: dict[str, Any]) -> set[str]:
     """Empty if the schema doesn't say."""
     types = set()
     for part in alternatives(schema, root):
-        values = [*_listed(part.get("enum")), *([part["const"]] if "const" in part else [])]
-        types |= {str(name).lower() for name in _listed(part.get("type"))} | set(map(_type_of, values))
+        values = [*listed(part.get("enum")), *([part["const"]] if "const" in part else [])]
+        types |= {str(name).lower() for name in listed(part.get("type"))} | set(map(_type_of, values))
         types |= {name for key, name in (("properties", "object"), ("items", "array")) if key in part}
         types |= {"null"} if part.get("nullable") and types else set()
     return types
@@ -67,5 +67,5 @@ def _type_of(value: Any) -> str:
     return _TYPE_NAMES.get(type(value), "null")
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
