@@ -53,7 +53,7 @@ CASES: dict[str, tuple[str, int, int, Callable[[int], Json]]] = {
     "letters with no space": (
         TOKENIZE,
         20_000,
-        30_000_000,
+        20_000_000,
         lambda count: chat(unique_prompt(count // 4).replace(" ", "")),
     ),
     "messages": (TOKENIZE, 200, 100_000, turns),

@@ -6,6 +6,7 @@ Every answer is checked against the toy model's known one. It exits with 1 if an
 import argparse
 import asyncio
 import json
+import multiprocessing
 import random
 import shutil
 import sys
@@ -17,6 +18,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -105,13 +107,13 @@ class Soak:
     outcomes: Counter[str] = field(default_factory=Counter)
     faults: list[str] = field(default_factory=list)
     kills: list[float] = field(default_factory=list)
-    slowest_health: float = 0
     leaks: float = 0
-    finished: bool = False
 
     async def run(self, grpc_port: int) -> None:
         await self.until(lambda: self.metric("model_ready") == 1)
-        watching = asyncio.create_task(asyncio.to_thread(self.watch_health))
+        pipe, other_end = multiprocessing.Pipe()
+        multiprocessing.Process(target=watch_health, args=(self.url, other_end)).start()
+        other_end.close()
         try:
             await self.load(grpc_port, FIRST_FAULT)
             server, descriptors = self.server.memory_info().rss, await self.idle_descriptors()
@@ -122,12 +124,11 @@ class Soak:
             await self.load(grpc_port, 1)
             leaked = await self.idle_descriptors() - descriptors + worker.num_fds() - worker_descriptors
         finally:
-            self.finished = True
-            await watching
+            pipe.send(None)
         growth = (self.server.memory_info().rss - server + worker.memory_info().rss - held) / 1e6
         for name, value, limit in (
             ("MB of growth", growth, self.options.growth_mb),
-            ("ms for the slowest health check", self.slowest_health * 1000, self.options.health_ms),
+            ("ms for the slowest health check", pipe.recv() * 1000, self.options.health_ms),
             ("leaked blocks and rows", self.leaks, 0),
             ("leaked descriptors", leaked, 0),
             ("leaked processes", len(self.server.children(recursive=True)) - 1, 0),
@@ -204,14 +205,6 @@ class Soak:
             while not await asyncio.to_thread(condition):
                 await asyncio.sleep(0.1)
 
-    def watch_health(self) -> None:
-        while not self.finished:
-            sent = time.perf_counter()
-            with suppress(urllib.error.HTTPError):  # 503 is an answer too
-                urllib.request.urlopen(f"{self.url}/health", timeout=HANG_SECONDS).close()
-            self.slowest_health = max(self.slowest_health, time.perf_counter() - sent)
-            time.sleep(0.05)
-
     def metric(self, name: str) -> float:
         with suppress(urllib.error.URLError), urllib.request.urlopen(f"{self.url}/metrics") as response:
             families = text_string_to_metric_families(response.read().decode())
@@ -219,6 +212,17 @@ class Soak:
                 sample.value for family in families if family.name == f"ovserve_{name}" for sample in family.samples
             )
         return -1
+
+
+def watch_health(url: str, pipe: Connection) -> None:
+    """In a process of its own, so that the clients' work is not in its times. It sends the slowest when asked."""
+    slowest = 0.0
+    while not pipe.poll(0.05):
+        sent = time.perf_counter()
+        with suppress(urllib.error.HTTPError), urllib.request.urlopen(f"{url}/health", timeout=HANG_SECONDS):
+            pass  # 503 is an answer too
+        slowest = max(slowest, time.perf_counter() - sent)
+    pipe.send(slowest)
 
 
 def main() -> None:

@@ -55,9 +55,9 @@ class Role(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Cluster(Struct, forbid_unknown_fields=True):
-    model: str
+    model: Annotated[str, Meta(min_length=1)]
     topology: str
-    address: str | None = None  # of a Ray cluster to join
+    address: Annotated[str, Meta(min_length=1)] | None = None  # of a Ray cluster to join
     context_length: Count | None = None
     image_pixels: Count | None = None
     local_prompt_tokens: Annotated[int, Meta(ge=0)] = PROMPT_TOKENS_BESIDE_STREAMS

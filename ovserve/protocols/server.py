@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from ovserve.protocols.rest import build_application
 
 logger = logging.getLogger(__name__)
 _LAST_WRITES_SECONDS = 2
+_THREAD_TURN_SECONDS = 0.0005
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ async def serve_forever(
 ) -> None:
     """Until SIGTERM, which drains, or Ctrl-C, which doesn't."""
     stopping = asyncio.Event()
+    # After each of its system calls, the event loop waits this long for a thread that renders a prompt.
+    sys.setswitchinterval(_THREAD_TURN_SECONDS)
     posix.on_termination(asyncio.get_running_loop(), stopping.set)
     async with serving(host, access, rest, grpc) as addresses:
         loading, stopped = asyncio.create_task(host.settled()), asyncio.create_task(stopping.wait())

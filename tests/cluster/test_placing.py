@@ -36,6 +36,7 @@ def test_a_file_from_notepad_with_a_model_beside_it(tmp_path):
         ('topology = "P/D"\n[decode]\nreplicas = 0', "decode.replicas"),
         ('topology = "P/D"\n[decode]\nreplicas = 3\nmax_replicas = 2', "less than `replicas`"),
         ('topology = "P/D"\n[decode]\ncache_limit = "lots"', "'lots' is not a size"),
+        ('topology = "P/D"\naddress = ""', "address"),
         ("topology: routed", "line 2"),
     ],
 )

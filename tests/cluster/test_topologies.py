@@ -62,18 +62,19 @@ def check_answers(server, model, repo):
             np.testing.assert_allclose(found, expected, rtol=0.05, atol=0.01, err_msg=case["id"])
 
 
+def survives(stream, stop):
+    with stream, suppress(openai.APIError):
+        return any(stop.is_set() for _ in stream)
+    return False
+
+
 def tokens_by_role(server, role):
     return server.metric("replica_computed_tokens", role=role)
 
 
-@pytest.mark.parametrize(
-    ("topology", "model"),
-    [
-        pytest.param(topology, model, marks=() if (topology, model) == ("E/PD", "moe") else slow)
-        for topology in ROLES
-        for model in CASES
-    ],
-)
+@slow
+@pytest.mark.parametrize("model", CASES)
+@pytest.mark.parametrize("topology", ROLES)
 def test_the_toys_answer_as_one_engine_does(tmp_path, nodes, qwen_toys, topology, model):
     fields = {"model": model, "topology": topology, "local_prompt_tokens": 0} | ROLES[topology]
     with cluster(tmp_path / "c.toml", qwen_toys.root, nodes, **fields) as server:
@@ -179,6 +180,20 @@ def test_a_frozen_worker_ends_its_stream_and_is_replaced(tmp_path, nodes, qwen_t
         assert sdks.ask_chat(server, CASES["dense"][0], False) == sdks.expected(CASES["dense"][0])
 
 
+@slow
+def test_a_busy_role_gets_another_replica(tmp_path, nodes, qwen_toys):
+    role = SMALL | {"max_replicas": 2, "max_sequences": 4}
+    with cluster(tmp_path / "c.toml", qwen_toys.root, nodes, model="dense", topology="routed", combined=role) as server:
+        stop = threading.Event()
+        with ThreadPoolExecutor(4) as pool:
+            streams = [pool.submit(survives, server.endless("dense"), stop) for _ in range(4)]
+            try:
+                eventually(lambda: len(replicas(nodes.processes[0], "combined")) == 2)
+            finally:
+                stop.set()
+        assert all(stream.result() for stream in streams)
+
+
 def test_losing_a_node_loses_only_the_streams_that_it_was_decoding(tmp_path, nodes, qwen_toys):
     doomed, outcomes, stop = nodes.add(cpus=4), [], threading.Event()
     fields = {"model": "dense", "topology": "P/D", "local_prompt_tokens": 0, "prefill": TWO, "decode": TWO}
@@ -198,14 +213,9 @@ def test_losing_a_node_loses_only_the_streams_that_it_was_decoding(tmp_path, nod
                 )
             outcomes.append("cut" if "error" in chunks[-1] else "whole")
 
-    def survives(stream):
-        with stream, suppress(openai.APIError):
-            return any(stop.is_set() for _ in stream)
-        return False
-
     with cluster(tmp_path / "c.toml", qwen_toys.root, nodes, **fields) as server, ThreadPoolExecutor(8) as pool:
         assert [len(replicas(doomed, role)) for role in ("prefill", "decode")] == [1, 1]
-        streams = [pool.submit(survives, server.endless("dense")) for _ in range(2)]  # one for each decoder
+        streams = [pool.submit(survives, server.endless("dense"), stop) for _ in range(2)]  # one for each decoder
         clients = [pool.submit(client, number) for number in range(6)]
         try:
             eventually(lambda: len(outcomes) > 12)

@@ -36,7 +36,7 @@ def test_logits_match_the_export(adopted, form):
     assert max_error(form_logits(version.folder, form, cut(TOKENS, 100, 101)), expected) < 1e-2
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", [pytest.param(isa, marks=[pytest.mark.slow] * (isa == "avx512_vnni")) for isa in ISAS])
 def test_zero_points_and_awq_scales_with_quantised_activations(adopted, isa):
     _, version, expected = adopted
     assert typical_error(Driver(version.folder, isa, exact=False).logits(cut(TOKENS, 100, 101)), expected) < 0.05

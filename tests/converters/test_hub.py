@@ -46,7 +46,7 @@ def test_a_refused_pull_says_why_and_leaves_nothing(hub, tmp_path, name, message
     assert name == "org/cut" or not hub.weight_bytes_sent
 
 
-@pytest.mark.parametrize("ending", ["kill", "outage"])
+@pytest.mark.parametrize("ending", ["kill", pytest.param("outage", marks=pytest.mark.slow)])
 def test_an_interrupted_pull_resumes_at_its_stage(hub, tmp_path, toy, ending):
     pull = ["pull", "org/toy", "--repo", tmp_path / "repo"]
     hub.stall_after = 4_500_000  # within the second stage of layers

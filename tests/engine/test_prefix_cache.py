@@ -18,7 +18,8 @@ def logprobs(llm, tokens):
 
 
 @pytest.mark.parametrize(
-    ("model", "form"), [("toy_fp16", "cpu"), ("toy_fp16", "paged"), ("moe", "cpu"), ("smol", "cpu")]
+    ("model", "form"),
+    [("toy_fp16", "cpu"), ("toy_fp16", "paged"), ("moe", "cpu"), pytest.param("smol", "cpu", marks=pytest.mark.slow)],
 )
 def test_cached_and_uncached_logits_agree_at_block_edges_and_after_evictions(request, monkeypatch, model, form):
     if form == "paged":

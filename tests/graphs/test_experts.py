@@ -72,7 +72,7 @@ def layout(request, moe_source, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("stage_layers", [4, 1])
+@pytest.mark.parametrize("stage_layers", [pytest.param(4, marks=pytest.mark.slow), 1])
 def test_every_layout_matches_whole_and_in_stages(layout, tmp_path, monkeypatch, stage_layers):
     source, expected = layout
     monkeypatch.setattr("ovserve.graphs.stages._MAX_STAGE_LAYERS", stage_layers)

@@ -84,6 +84,7 @@ def test_real_models_match_whole_and_in_chunks(real_model, form):
     assert max_error(form_logits(folder, form, cut(tokens, 1, 2, 31, 32, 33, 90, 91)), expected) < TOLERANCE
 
 
+@pytest.mark.parametrize("real_model", ["toy", pytest.param("smol", marks=pytest.mark.slow)], indirect=True)
 def test_a_cold_start_and_a_warm_one_match(real_model, tmp_path):
     folder, tokens, expected = real_model
     script = (

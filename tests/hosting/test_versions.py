@@ -46,6 +46,7 @@ def under_load(server, clients, act):
     return [future.result() for future in running]
 
 
+@pytest.mark.slow
 def test_ten_swaps_under_sixteen_busy_clients_fail_no_request(tmp_path, toy):
     publish(toy, tmp_path / "m/1")
     with served("m", "--repo", tmp_path, "--poll-interval", 0.1, "--threads", 1) as server:

@@ -26,7 +26,7 @@ def server(qwen_toys):
         yield sdks.with_other_clients(server)
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_one_at_a_time(server, protocol, stream):
     for case in CASES:
