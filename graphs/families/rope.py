@@ -1,7 +1,7 @@
 """RoPE's frequencies under each kind of context scaling."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -10,7 +10,7 @@ from ovserve.graphs.errors import ModelError
 
 
 class _Rope(msgspec.Struct):
-    rope_theta: float
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)]
     partial_rotary_factor: float
     rope_type: str | None = None
     type: str = "default"  # the older name

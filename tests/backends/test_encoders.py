@@ -144,6 +144,7 @@ def test_pooling_is_never_guessed(root, tmp_path):
         ovserve.Encoder(folder)
 
 
+@pytest.mark.slow
 def test_a_qwen_reranker_gets_its_prompt(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     source = write_random_model(tmp_path / "qwen", {"model_type": "qwen3", "num_key_value_heads": 2, **sizes})

@@ -194,6 +194,7 @@ def test_a_busy_role_gets_another_replica(tmp_path, nodes, qwen_toys):
         assert all(stream.result() for stream in streams)
 
 
+@slow
 def test_losing_a_node_loses_only_the_streams_that_it_was_decoding(tmp_path, nodes, qwen_toys):
     doomed, outcomes, stop = nodes.add(cpus=4), [], threading.Event()
     fields = {"model": "dense", "topology": "P/D", "local_prompt_tokens": 0, "prefill": TWO, "decode": TWO}

@@ -3,9 +3,8 @@ import pytest
 
 import ovserve
 from ovserve.engine.stored_model import StoredModel
-from ovserve.graphs.kernels.isa import ISAS
 from ovserve.graphs.runtime import ov
-from tests.support.forms import EXACT, Driver, cut, form_logits, max_error, typical_error
+from tests.support.forms import EACH_ISA, EXACT, Driver, cut, form_logits, max_error, typical_error
 from tests.support.models import CASES, DIRECT, edit_json, unpack
 
 TOKENS = CASES[5]["prompt_ids"]
@@ -36,7 +35,7 @@ def test_logits_match_the_export(adopted, form):
     assert max_error(form_logits(version.folder, form, cut(TOKENS, 100, 101)), expected) < 1e-2
 
 
-@pytest.mark.parametrize("isa", [pytest.param(isa, marks=[pytest.mark.slow] * (isa == "avx512_vnni")) for isa in ISAS])
+@pytest.mark.parametrize("isa", EACH_ISA)
 def test_zero_points_and_awq_scales_with_quantised_activations(adopted, isa):
     _, version, expected = adopted
     assert typical_error(Driver(version.folder, isa, exact=False).logits(cut(TOKENS, 100, 101)), expected) < 0.05

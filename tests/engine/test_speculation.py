@@ -50,7 +50,8 @@ def test_a_sequences_own_rare_tokens_are_drafted(toy, monkeypatch, eager, mtp_on
 
 
 @pytest.mark.parametrize(
-    ("model", "form"), [("toy_fp16", "cpu"), ("toy_fp16", "paged"), ("moe", "cpu"), ("smol", "cpu")]
+    ("model", "form"),
+    [("toy_fp16", "cpu"), ("toy_fp16", "paged"), ("moe", "cpu"), pytest.param("smol", "cpu", marks=pytest.mark.slow)],
 )
 def test_greedy_output_is_the_same_with_rejections(request, monkeypatch, eager, model, form):
     if form == "paged":

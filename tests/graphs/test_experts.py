@@ -7,8 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import ovserve
-from ovserve.graphs.kernels.isa import ISAS
-from tests.support.forms import Driver, cut, form_logits, max_error, stored_logits, typical_error
+from tests.support.forms import EACH_ISA, Driver, cut, form_logits, max_error, stored_logits, typical_error
 from tests.support.models import (
     MOE_CASES,
     TOY_MOE,
@@ -99,7 +98,7 @@ def test_qwen3_moe_matches(repository, tmp_path, settings):
         assert max_error(form_logits(folder, form, cut(tokens, 140, 141)), expected) < 1e-3, form
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", EACH_ISA)
 @pytest.mark.parametrize("precision", ["int4", "int8"])
 def test_compressed_experts_on_each_instruction_set(repository, moe_source, moe, isa, precision):
     """At 4 bits the toy's experts have groups of 128 and of 64. Adopted exports cover zero points and 32."""

@@ -1,5 +1,6 @@
 import asyncio
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -30,7 +31,7 @@ def test_idle_models_make_room_and_busy_ones_never_do(tmp_path, toy):
 
 
 class Tenant:
-    held, ready, retired, made_way, version = 0, True, False, False, "m@1"
+    worker, ready, retired, made_way, version = SimpleNamespace(held=0), True, False, False, "m@1"
 
     def __init__(self, ledger, *, idle=False):
         self.ledger, self.idle, self.last_used = ledger, idle, time.monotonic()
@@ -52,6 +53,16 @@ def test_grants_never_add_up_to_more_than_the_limit():
     assert [admit(ledger, Needs(200, 10**6))[1] for _ in range(2)] == [600, 300]
     with pytest.raises(UnavailableError, match="busy models"):
         admit(ledger, Needs(200, 200))
+
+
+def test_nothing_is_unloaded_in_vain():
+    ledger = Ledger(Limits(memory_limit=1000, room_seconds=0))
+    idle, _ = admit(ledger, Needs(100, 100), idle=True)
+    ledger.settle(idle, Needs(100, 100))
+    admit(ledger, Needs(800, 800))
+    with pytest.raises(UnavailableError, match="busy models"):
+        admit(ledger, Needs(300, 300))
+    assert not idle.retired
 
 
 def test_a_gpus_own_memory_is_shared_too_and_the_least_recently_used_leaves():

@@ -110,7 +110,7 @@ def test_a_long_prompt_is_refused_with_both_counts(client, stream):
         ({"messages": [{"role": "robot", "content": "Hi"}]}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "messages"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
-        ({"chat_template_kwargs": {"deep": json.loads("[" * 600 + "]" * 600)}}, "messages"),
+        ({"chat_template_kwargs": {"deep": json.loads("[" * 600 + "]" * 600)}}, "chat_template_kwargs"),
         ({"tools": [{"type": "function", "function": {}}]}, "tools"),
         ({"response_format": {"type": "yaml"}}, "response_format"),
         ({"model": None}, "model"),

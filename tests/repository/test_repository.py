@@ -49,6 +49,7 @@ def test_a_folder_is_pulled_again_only_when_it_changes(tmp_path):
     assert repository.resolve(str(source)).manifest.sampling["temperature"] == 0.5
 
 
+@pytest.mark.slow
 def test_pulls_at_once_get_a_version_each(tmp_path):
     sources = [TOY, TOY, copy_toy(tmp_path / "copy")]
     with ThreadPoolExecutor() as pool:

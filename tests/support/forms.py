@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import count
 
 import numpy as np
+import pytest
 
 from ovserve.engine.batching import build_batch
 from ovserve.engine.cpu_segment import CpuSegment
@@ -17,6 +18,10 @@ from ovserve.graphs.forms.cpu_buffers import Workspace
 from ovserve.graphs.kernels.isa import ISAS, best_isa
 from ovserve.graphs.runtime import ov
 
+# AVX-512 takes long to compile where it has to be emulated.
+EACH_ISA = [
+    pytest.param(name, marks=[pytest.mark.slow] * (isa.lanes > 8 and not isa.native)) for name, isa in ISAS.items()
+]
 CAPACITY = Capacity(step_tokens=400, sequences=8, blocks=64, rows=16)
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
