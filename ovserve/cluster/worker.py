@@ -3,11 +3,12 @@
 import asyncio
 import re
 from collections.abc import Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from msgspec import convert
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
@@ -40,7 +41,7 @@ class ClusterWorker:
         self.signature: Signature | None = None
         self.replicas: Mapping[tuple[str, str], Status] = {}
         self._cluster, self._hang_seconds, self._closing = cluster, hang_seconds, asyncio.Event()
-        self._application: str | None = None
+        self._deploying: asyncio.Task[str] | None = None  # gives the application's name
         self._streams: dict[asyncio.Task[None], Deliver] = {}
         self._reports: dict[str, list[Report]] = {role: [] for role in cluster.roles}
         self._monitor: asyncio.Task[None] | None = None
@@ -72,16 +73,17 @@ class ClusterWorker:
         return Opened(backend.task, backend.text_folder, _NOTHING)
 
     async def load(self, ram: int, limit: int) -> Loaded:
-        self._application = name = re.sub(r"\W+", "-", f"ovserve-{self._assignment.version.name}")
-        application = build_application(self._cluster, self._assignment)
-        try:
-            handle = await asyncio.to_thread(serve.run, application, name=name, route_prefix=None)
-        except RuntimeError as error:
-            raise ModelError(await asyncio.to_thread(_why_not, name, error)) from error
-        self._callee = Callee(handle, "generate", self._hang_seconds)
+        name = re.sub(r"\W+", "-", f"ovserve-{self._assignment.version.name}")
+        target = serve.RunTarget(build_application(self._cluster, self._assignment), name, route_prefix=None)
+        self._deploying = asyncio.create_task(asyncio.to_thread(_deploy, target))
+        await asyncio.shield(self._deploying)
+        # Serve's own waiting can't be interrupted, and may be for a node that never comes.
+        while not await asyncio.to_thread(_is_running, name):
+            await asyncio.sleep(_POLL_SECONDS / 10)
         self._handles: dict[str, DeploymentHandle] = {
             role: serve.get_deployment_handle(role, name) for role in self._cluster.roles
         }
+        self._callee = Callee(next(iter(self._handles.values())), "generate", self._hang_seconds)
         await self._poll()
         if not self.available:
             raise ModelError("The replicas started, but don't answer.")
@@ -117,8 +119,9 @@ class ClusterWorker:
         for task, deliver in self._streams.items():
             task.cancel()
             deliver(EngineError("The model's worker ended before the reply did."))
-        if self._application:
-            await asyncio.to_thread(serve.delete, self._application)
+        if self._deploying:
+            with suppress(RayError, RayServeException):  # Ray itself has gone
+                await asyncio.to_thread(serve.delete, await self._deploying)
         return "was stopped"
 
     async def _keep_polling(self) -> None:
@@ -141,17 +144,25 @@ class ClusterWorker:
             asking = self._handles[role].broadcast("report")
             answers = await asking.results_async(return_exceptions=True, timeout_s=_ANSWER_SECONDS)
             self._reports[role] = [answer for answer in answers if isinstance(answer, Report)]
-        except RayServeException:  # it has no replica
+        except (RayError, RayServeException):  # it has no replica
             self._reports[role] = []
         except TimeoutError:  # one is frozen, and Ray will soon take it out
             pass
 
 
-def _why_not(application: str, error: RuntimeError) -> str:
-    """Serve keeps the traceback of a replica that failed to start."""
-    status = serve.status().applications.get(application)
-    messages = "\n".join(deployment.message for deployment in status.deployments.values()) if status else ""
-    return next(iter(re.findall(r"\.ModelError: (.*)", messages)), f"A replica can't start: {reason_for(error)}.")
+def _deploy(target: serve.RunTarget) -> str:
+    serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+    return target.name
+
+
+def _is_running(application: str) -> bool:
+    if not (found := serve.status().applications.get(application)):
+        raise ModelError(f"Something else has deleted {application} from Ray Serve.")
+    if found.status == "DEPLOY_FAILED":
+        tracebacks = "\n".join(deployment.message for deployment in found.deployments.values())
+        ours = re.findall(r"\.ModelError: (.*)", tracebacks)
+        raise ModelError(ours[0] if ours else "A replica can't start; the log above says why.")
+    return found.status == "RUNNING"
 
 
 def _total(statuses: list[Status]) -> Status:

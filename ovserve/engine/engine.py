@@ -65,10 +65,8 @@ class Engine(StepLoop):
         self._embeddings = stored.table("embeddings")
         rescoring = stored.manifest.rescoring_stage
         self._rescoring = stored.table(rescoring) if rescoring else None
-        self._grammars, self._encode = (
-            Grammars(stored.folder, self._vocabulary),
-            helpers.encode or ImageEncoder(stored, settings).encode,
-        )
+        self._grammars = Grammars(stored.folder, self._vocabulary)
+        self._encode = helpers.encode or ImageEncoder(stored, settings).encode
         self._exchange, self._prefill = Exchange(stored, runner.tables), helpers.prefill
         self._computed = self._leaks = 0
         self._jobs: dict[Sequence, _Job] = {}
@@ -95,12 +93,8 @@ class Engine(StepLoop):
 
     def close(self) -> None:
         super().close()
-        for name in (
-            "_runner",
-            "_encode",
-            "_exchange",
-            "speculator",
-        ):  # an unfinished stream may still refer to the engine
+        # An unfinished stream may still refer to the engine.
+        for name in ("_runner", "_encode", "_exchange", "speculator"):
             vars(self).pop(name, None)
 
     def _begin(self, sequence: Sequence, job: _Job, prompt: Prompt) -> Cancel:

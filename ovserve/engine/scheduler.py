@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -120,32 +121,28 @@ class Scheduler:
     def _admit(self) -> None:
         """In order of arrival, but for those that wait for a prefix."""
         for sequence in list(self.waiting) if len(self.running) < self._capacity.sequences else ():
-            if (
-                sequence.awaits
-                and (leader := sequence.awaits[0]).row != ZERO_ROW
-                and leader.computed < sequence.awaits[1]
-            ):
-                continue
-            # The last token is always computed, for its scores.
-            keys, sequence.awaits = sequence.keys(len(sequence.tokens) - 1), None
-            match = self.cache.find(keys, sequence.salt, sequence.boundaries) if self._caching else Match()
-            delegated = self._delegates(sequence, match.length)
-            # Only one with the same prompt is worth waiting for, since a hand-off has no state from within.
-            shared = max(
-                match.shared, self._follow(sequence, keys, len(keys) if delegated else match.length + _WORTH_SHARING)
-            )
-            if sequence.awaits:
-                continue
-            if delegated:  # the state will come, so any keys and values serve
-                match = Match(match.nearest, match.shared // BLOCK_TOKENS * BLOCK_TOKENS)
-            if not (
-                self._start(sequence, match, delegated)
-                or (not self.running and self._start(sequence, Match(), delegated))
-            ):
+            if not sequence.is_held_back and not self._try_to_start(sequence):
                 break
-            self._plan_saves(sequence, shared)
             if len(self.running) == self._capacity.sequences:
                 break
+
+    def _try_to_start(self, sequence: Sequence) -> bool:
+        """False if there is no room for it. It may turn out to wait for another sequence instead."""
+        # The last token is always computed, for its scores.
+        keys, sequence.awaits = sequence.keys(len(sequence.tokens) - 1), None
+        match = self.cache.find(keys, sequence.salt, sequence.boundaries) if self._caching else Match()
+        delegated = self._delegates(sequence, match.length)
+        # A hand-off has no state from within its prompt, so only the same prompt is worth waiting for.
+        worth_waiting_for = len(keys) if delegated else match.length + _WORTH_SHARING
+        shared = max(match.shared, self._follow(sequence, keys, worth_waiting_for))
+        if sequence.awaits:
+            return True
+        if delegated:  # the state will come, so any keys and values serve
+            match = Match(match.nearest, match.shared // BLOCK_TOKENS * BLOCK_TOKENS)
+        start = partial(self._start, sequence, delegated=delegated)
+        if started := start(match) or (not self.running and start(Match())):
+            self._plan_saves(sequence, shared)
+        return started
 
     def _delegates(self, sequence: Sequence, cached: int) -> bool:
         if self._local_tokens is None:
@@ -166,7 +163,7 @@ class Scheduler:
                 break
         return longest
 
-    def _start(self, sequence: Sequence, match: Match, delegated: bool) -> bool:
+    def _start(self, sequence: Sequence, match: Match, *, delegated: bool) -> bool:
         blocks = match.entry.blocks[: blocks_for(match.length)] if match.entry else []
         rows = match.entry.rows if match.entry and not delegated else ()
         whole = blocks[: match.length // BLOCK_TOKENS]

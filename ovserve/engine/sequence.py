@@ -40,6 +40,11 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def is_held_back(self) -> bool:
+        """The one that it awaits is still running, and has yet to get there."""
+        return bool(self.awaits and self.awaits[0].row != ZERO_ROW and self.awaits[0].computed < self.awaits[1])
+
+    @property
     def next_unencoded(self) -> Image | None:
         return next((image for image in self.unencoded if image.end > self.computed), None)
 

@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -16,7 +17,7 @@ import tritonclient.grpc as triton
 import ovserve
 from tests.support import sdks
 from tests.support.cluster import cluster, kill, ray_nodes, replicas, write_cluster
-from tests.support.hub import run_cli
+from tests.support.hub import command, run_cli
 from tests.support.models import ALL_CASES, ALL_MOE_CASES, random_tokens, top_logprobs
 from tests.support.server import eventually
 
@@ -165,6 +166,21 @@ def test_what_cant_start_says_why(tmp_path, nodes, qwen_toys):
     assert done.returncode == 1 and "dense@1 can't be loaded: There is no device 'GPU.7'" in done.stderr, done.stderr
     done = run_cli(*line, env=nodes.environment | {"RAY_AUTH_TOKEN": "wrong"})
     assert done.stderr.splitlines()[-1].startswith("ovserve: Ray can't be joined at")
+
+
+@slow
+def test_it_can_be_stopped_while_it_waits_for_a_node(tmp_path, nodes, qwen_toys):
+    file = write_cluster(
+        tmp_path / "c.toml", model="dense", topology="routed", address=nodes.address, combined={"cpus": 99}
+    )
+    line = command("cluster", file, "--repo", qwen_toys.root, "--rest-port", 0, "--no-grpc")
+    with subprocess.Popen(line, env=nodes.environment, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("[combined] waits for a node" in said for said in process.stderr)
+            process.terminate()
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
 
 
 @slow
