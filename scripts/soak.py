@@ -122,7 +122,7 @@ class Soak:
             (worker,) = self.server.children()
             held, worker_descriptors = worker.memory_info().rss, worker.num_fds()
             await self.load(grpc_port, 1)
-            leaked = await self.idle_descriptors() - descriptors + worker.num_fds() - worker_descriptors
+            leaked = await self.idle_descriptors(descriptors) - descriptors + worker.num_fds() - worker_descriptors
         finally:
             pipe.send(None)
         growth = (self.server.memory_info().rss - server + worker.memory_info().rss - held) / 1e6
@@ -190,14 +190,14 @@ class Soak:
             if not kills:
                 shutil.rmtree(old)
 
-    async def idle_descriptors(self) -> int:
-        """The least of several counts, as a health check or a look at the disk holds one for a moment."""
-        await self.until(lambda: not self.metric("requests_running") + self.metric("requests_waiting"))
-        counts = []
-        for _ in range(20):
+    async def idle_descriptors(self, expected: int | None = None) -> int:
+        """The least of several counts, as connections take a moment to close, and a health check holds one."""
+        counts = list[int]()
+        await self.until(lambda: not self.metric("requests_waiting") and not self.metric("cache_usage_ratio"))
+        while len(counts) < 20 or (expected and min(counts) > expected and len(counts) < 500):
             await asyncio.sleep(0.03)
             counts.append(self.server.num_fds())
-        self.leaks = max(self.leaks, abs(self.metric("cache_leaks")), self.metric("cache_usage_ratio"))
+        self.leaks = max(self.leaks, abs(self.metric("cache_leaks")))
         return min(counts)
 
     async def until(self, condition: Callable[[], bool]) -> None:

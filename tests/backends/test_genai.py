@@ -31,6 +31,7 @@ def complete(server, prompt=PROMPTS[0], **options):
     return server.completions.create(model=GPT2, prompt=prompt, **{"max_tokens": 6} | options)
 
 
+@pytest.mark.slow
 def test_gpt2_continues_as_the_reference_does(server, source):
     tokenizer, model = (
         kind.from_pretrained(source) for kind in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM)
@@ -45,6 +46,7 @@ def test_gpt2_continues_as_the_reference_does(server, source):
     assert replies[0].finish_reason == "length"
 
 
+@pytest.mark.slow
 def test_seeds_limits_and_cancellation(server):
     first, again = ([c.text for c in complete(server, temperature=1.5, seed=3, n=3).choices] for _ in range(2))
     assert (first == again, len(set(first))) == (True, 3)

@@ -1,5 +1,6 @@
 """On real Ray processes."""
 
+import http.client
 import ipaddress
 import json
 import signal
@@ -80,7 +81,7 @@ def test_the_toys_answer_as_one_engine_does(tmp_path, nodes, qwen_toys, topology
     fields = {"model": model, "topology": topology, "local_prompt_tokens": 0} | ROLES[topology]
     with cluster(tmp_path / "c.toml", qwen_toys.root, nodes, **fields) as server:
         check_answers(server, model, qwen_toys.root)
-        eventually(lambda: all(tokens_by_role(server, role) > 50 for role in ROLES[topology]), 10)
+        eventually(lambda: all(tokens_by_role(server, role) > 50 for role in ROLES[topology]))
 
 
 def test_a_local_cluster_with_every_role_apart(tmp_path, qwen_toys):
@@ -97,9 +98,7 @@ def test_a_local_cluster_with_every_role_apart(tmp_path, qwen_toys):
 
         server.completions.create(model="dense", prompt=random_tokens(300), max_tokens=1)
         # Each engine was warmed up with one token.
-        eventually(
-            lambda: (tokens_by_role(server, "prefill"), tokens_by_role(server, "decode")) == (1 + 299, 1 + 1), 10
-        )
+        eventually(lambda: (tokens_by_role(server, "prefill"), tokens_by_role(server, "decode")) == (1 + 299, 1 + 1))
         check_answers(server, "dense", qwen_toys.root)
         assert [
             {m.path.rpartition("/")[2] for m in p.memory_maps()} & {"vision.bin", "head.bin"}
@@ -112,13 +111,12 @@ def test_a_local_cluster_with_every_role_apart(tmp_path, qwen_toys):
             assert client.is_model_ready("dense")
 
         # A client that leaves frees the worker that reads its prompt, and the one that waits for that.
-        before = tokens_by_role(server, "prefill")
-        prompts = [random_tokens(4000, seed) for seed in range(40)]
-        with pytest.raises(openai.APITimeoutError):
-            server.completions.create(model="dense", prompt=prompts, max_tokens=1, timeout=2.5)
-        assert server.metric("replica_requests", role="prefill") and server.metric("replica_requests", role="decode")
-        eventually(lambda: not server.metric("replica_requests"), 10)
-        assert tokens_by_role(server, "prefill") - before < 0.8 * 40 * 4000
+        before, leaving = tokens_by_role(server, "prefill"), http.client.HTTPConnection(server.address)
+        leaving.request("POST", "/v1/completions", json.dumps({"prompt": random_tokens(100_000), "max_tokens": 1}))
+        eventually(lambda: all(server.metric("replica_requests", role=role) for role in ("prefill", "decode")))
+        leaving.close()
+        eventually(lambda: not server.metric("replica_requests"))
+        assert tokens_by_role(server, "prefill") - before < 90_000
     assert not psutil.wait_procs(processes, 30)[1]
 
 

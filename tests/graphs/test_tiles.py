@@ -12,6 +12,7 @@ from ovserve.graphs.kernels.isa import ISAS
 from ovserve.graphs.kernels.memory import Arena
 from ovserve.graphs.kernels.program import Program, Team
 from ovserve.graphs.weights import Matrix, Tensor, pack_nibbles
+from tests.support.forms import EACH_ISA
 
 
 def product(isa, matrix, x):
@@ -38,10 +39,11 @@ def product(isa, matrix, x):
     return out[:, : matrix.rows]
 
 
-@pytest.mark.parametrize("isa", ISAS.values(), ids=ISAS)
+@pytest.mark.parametrize("name", EACH_ISA)
 @pytest.mark.parametrize(("bits", "group"), [(4, 128), (4, 32), (8, 256)])
 @pytest.mark.parametrize("asymmetric", [False, True])
-def test_products_are_exact_even_at_the_extremes(isa, bits, group, asymmetric):
+def test_products_are_exact_even_at_the_extremes(name, bits, group, asymmetric):
+    isa = ISAS[name]
     random, lowest = np.random.default_rng(0), -(2 ** (bits - 1))
     weights = random.integers(lowest, -lowest, (37, 256), np.int8)
     weights[0], weights[1] = lowest, -lowest - 1

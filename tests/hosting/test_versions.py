@@ -104,6 +104,7 @@ def test_a_running_request_finishes_on_its_version_and_a_bad_one_displaces_nothi
         eventually(lambda: len(server.workers()) == 1)
 
 
+@pytest.mark.slow
 def test_an_export_whose_copy_stops_before_its_template_displaces_nothing(tmp_path, toy):
     publish(toy, tmp_path / "m/1")
     with served("m", "--repo", tmp_path, "--poll-interval", 0.1) as server:

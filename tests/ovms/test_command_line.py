@@ -98,6 +98,7 @@ def test_a_config_is_reloaded(tmp_path):
         assert (reload({"name": "b"})[0], factor(server, "a")) == (201, 404)
 
 
+@pytest.mark.slow
 def test_a_pull_keeps_its_options_for_the_server(tmp_path):
     hub = Hub(tmp_path / "home")
     hub.folders["org/toy"] = TOY

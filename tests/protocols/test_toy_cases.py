@@ -27,7 +27,9 @@ def server(qwen_toys):
 
 
 @pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.slow), True])
-@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize(
+    "protocol", [pytest.param(name, marks=[pytest.mark.slow] * (name != "chat")) for name in PROTOCOLS]
+)
 def test_one_at_a_time(server, protocol, stream):
     for case in CASES:
         answer = PROTOCOLS[protocol](server, case, stream)
