@@ -39,6 +39,8 @@ def read_nodes(xml: bytes) -> list[Node]:
             source, target = nodes[edge.attrib["from-layer"]], nodes[edge.attrib["to-layer"]]
             target.inputs.append(source)
             source.users.append(target)
+        if any(min(node.offset, *node.outline.shape, 0) < 0 for node in nodes.values() if node.op == "Const"):
+            raise ValueError("a constant has a negative size or place")
     except (ElementTree.ParseError, KeyError) as error:
         raise ValueError(f"not OpenVINO IR: {error}") from error
     return list(nodes.values())

@@ -10,7 +10,7 @@ import numpy as np
 from ovserve.graphs import posix
 from ovserve.graphs.errors import ModelError
 from ovserve.graphs.ir import read_nodes
-from ovserve.graphs.weights import INPUT_SCALES, SCALES, ZEROS, Matrix, Tensor
+from ovserve.graphs.weights import DTYPES, INPUT_SCALES, SCALES, ZEROS, Matrix, Tensor
 
 
 class StoredWeights:
@@ -49,7 +49,7 @@ class StoredWeights:
     def _find(self, name: str) -> Tensor | None:
         if (node := self._constants.get(name)) is None:
             return None
-        if node.offset + node.outline.nbytes > len(self._pages):
+        if node.outline.element not in DTYPES or node.offset + node.outline.nbytes > len(self._pages):
             raise self._damaged()
         return replace(node.outline, data=np.frombuffer(self._pages, np.uint8, node.outline.nbytes, node.offset))
 
