@@ -40,7 +40,9 @@ class Tokenizer:
         self.added = {token.text: token.id for token in vocabulary.added}
         self._added_pattern = _alternation(self.added)
         self._spellings = {token.id: token.text for token in vocabulary.added}
-        self._request = text_core().compile_model(folder / TOKENIZER, "CPU", _PROPERTIES).create_infer_request()
+        # A mapped file would stay open until this is collected, which may be long after its version has gone.
+        model = text_core().read_model(folder / TOKENIZER, config={"ENABLE_MMAP": False})
+        self._request = text_core().compile_model(model, "CPU", _PROPERTIES).create_infer_request()
         self._lock = threading.Lock()
         self._bytes, self._ends = self._spell_vocabulary(folder / DETOKENIZER)
 
