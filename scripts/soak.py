@@ -196,9 +196,14 @@ class Soak:
         await self.until(lambda: not self.metric("requests_waiting") and not self.metric("cache_usage_ratio"))
         while len(counts) < 20 or (expected and min(counts) > expected and len(counts) < 500):
             await asyncio.sleep(0.03)
-            counts.append(self.server.num_fds())
+            counts.append(self.server.num_fds() - self.grpc_connections())
         self.leaks = max(self.leaks, abs(self.metric("cache_leaks")))
         return min(counts)
+
+    def grpc_connections(self) -> int:
+        """A closed channel may keep its end open until its calls are collected, and that is not the server's leak."""
+        established = (c for c in self.server.net_connections() if c.status == psutil.CONN_ESTABLISHED)
+        return sum(not self.url.endswith(f":{connection.laddr.port}") for connection in established)
 
     async def until(self, condition: Callable[[], bool]) -> None:
         async with asyncio.timeout(HANG_SECONDS):
