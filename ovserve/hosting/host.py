@@ -79,15 +79,15 @@ class ModelHost:
     @asynccontextmanager
     async def use(self, reference: str | None, task: Task | None = None) -> AsyncIterator[Lease]:
         """One request's hold on a loaded version."""
-        model, number = await self.find(reference)
-        with self.metrics.request(model.name) as tally:
+        arrived, (model, number) = time.monotonic(), await self.find(reference)
+        with self.metrics.request(model.name):
             if self.draining:
                 raise UnavailableError("The server is shutting down.")
             with model.admitted(1):
                 async with model.use(number) as instance:
                     if task not in (None, instance.task):
                         raise RequestError(f"'{model.name}' is a model for {instance.task}, not for {task}.", "model")
-                    yield Lease(model, instance, self.metrics, tally, self._limits.reader_seconds)
+                    yield Lease(model, instance, self.metrics, arrived, self._limits.reader_seconds)
 
     @asynccontextmanager
     async def generate(self, reference: str | None, prepare: Prepare) -> AsyncIterator[Run]:

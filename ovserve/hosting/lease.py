@@ -10,7 +10,7 @@ from ovserve.chat.generation import Generation
 from ovserve.chat.model import LoadedModel
 from ovserve.chat.replies import Completion, Delta, collect
 from ovserve.hosting.instance import Instance
-from ovserve.hosting.metrics import Metrics, Tally
+from ovserve.hosting.metrics import Metrics
 from ovserve.hosting.model import Model
 from ovserve.repository.layouts import Version
 from ovserve.tensors import Tensor
@@ -33,7 +33,7 @@ class Lease:
     model: Model
     instance: Instance
     _metrics: Metrics
-    _tally: Tally
+    _arrived: float
     _reader_seconds: float
 
     @property
@@ -51,6 +51,6 @@ class Lease:
         with self.model.admitted(generation.sequences - 1, already=1):
             async with (
                 aclosing(stream),
-                aclosing(self._metrics.observe(self._tally, stream)) as deltas,
+                aclosing(self._metrics.observe(self.model.name, stream, self._arrived)) as deltas,
             ):
                 yield Run(self.version, generation, deltas)

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -21,21 +20,6 @@ _OUTCOMES = (
     (RequestError, "invalid"),
     (BaseException, "failed"),
 )
-
-
-@dataclass
-class Tally:
-    model: str
-    arrived: float
-    outcome: str = "ok"
-
-    @contextmanager
-    def judged(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.outcome = next(name for kind, name in _OUTCOMES if isinstance(error, kind))
-            raise
 
 
 class Metrics:
@@ -62,31 +46,31 @@ class Metrics:
         return generate_latest(self._registry)
 
     @contextmanager
-    def request(self, model: str) -> Iterator[Tally]:
-        tally = Tally(model, time.monotonic())
+    def request(self, model: str) -> Iterator[None]:
+        outcome, arrived = "ok", time.monotonic()
         try:
-            with tally.judged():
-                yield tally
+            yield
+        except BaseException as error:
+            outcome = next(name for kind, name in _OUTCOMES if isinstance(error, kind))
+            raise
         finally:
-            self._requests.labels(model, tally.outcome).inc()
-            self._duration.labels(model).observe(time.monotonic() - tally.arrived)
+            self._requests.labels(model, outcome).inc()
+            self._duration.labels(model).observe(time.monotonic() - arrived)
 
-    async def observe(self, tally: Tally, deltas: AsyncIterator[Delta]) -> AsyncGenerator[Delta]:
-        model = tally.model
+    async def observe(self, model: str, deltas: AsyncIterator[Delta], arrived: float) -> AsyncGenerator[Delta]:
         generated, first_at, first_reply = self._generated.labels(model), 0.0, 0
-        with tally.judged():  # a stream's error goes to the client as an event, and no further
-            async for delta in deltas:
-                if delta.tokens and not first_at:
-                    first_at = time.monotonic()
-                    self._first_token.labels(model).observe(first_at - tally.arrived)
-                generated.inc(len(delta.tokens))
-                first_reply += 0 if delta.index else len(delta.tokens)
-                if delta.finish_reason and not delta.index and first_reply > 1:
-                    self._token_time.labels(model).observe((time.monotonic() - first_at) / (first_reply - 1))
-                if delta.usage:
-                    self._prompt.labels(model).inc(delta.usage.prompt_tokens)
-                    self._cached.labels(model).inc(delta.usage.cached_tokens)
-                yield delta
+        async for delta in deltas:
+            if delta.tokens and not first_at:
+                first_at = time.monotonic()
+                self._first_token.labels(model).observe(first_at - arrived)
+            generated.inc(len(delta.tokens))
+            first_reply += 0 if delta.index else len(delta.tokens)
+            if delta.finish_reason and not delta.index and first_reply > 1:
+                self._token_time.labels(model).observe((time.monotonic() - first_at) / (first_reply - 1))
+            if delta.usage:
+                self._prompt.labels(model).inc(delta.usage.prompt_tokens)
+                self._cached.labels(model).inc(delta.usage.cached_tokens)
+            yield delta
 
     def collect(self) -> Iterator[Metric]:
         restarts = CounterMetricFamily("ovserve_worker_restarts", "Workers that died or hung", labels=["model"])
