@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ovserve.engine.scheduler import PROMPT_TOKENS_BESIDE_STREAMS
-from ovserve.settings import parse_size, read_toml
+from ovserve.settings import Settings, parse_size, read_toml
 
 Count = Annotated[int, Meta(ge=1)]
 RoleName = Literal["combined", "decode", "prefill", "encode"]
@@ -29,14 +29,14 @@ class Role(Struct, frozen=True, forbid_unknown_fields=True):
     cpus: Annotated[float, Meta(ge=0.01)] | None = None
     resources: dict[str, Annotated[float, Meta(gt=0)]] = msgspec.field(default_factory=dict)
     # The rest are fields of `Settings`.
-    device: str = "AUTO"
+    device: str = Settings.device
     threads: Count | None = None
     memory_limit: str | None = None
     cache_limit: str | None = None
-    max_sequences: Count = 64
-    prefix_cache: bool = True
-    speculation: bool = True
-    exact: bool = False
+    max_sequences: Count = Settings.max_sequences
+    prefix_cache: bool = Settings.prefix_cache
+    speculation: bool = Settings.speculation
+    exact: bool = Settings.exact
 
     def __post_init__(self) -> None:
         if self.most_replicas < self.replicas:

@@ -23,7 +23,6 @@ from ovserve.backends.opening import open_backend
 from ovserve.cluster.affinity import Hint, Mark
 from ovserve.cluster.calls import Callee, relay
 from ovserve.cluster.hints import entry_marks, image_hint, image_marks, prompt_hint
-from ovserve.converters.manifest import read_manifest
 from ovserve.engine.events import Cancel, Image, Prompt
 from ovserve.engine.handoff import Handoff, Helpers
 from ovserve.engine.image_encoder import ImageEncoder
@@ -33,7 +32,7 @@ from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import ContextLengthError, EngineError, ModelError, RequestError
 from ovserve.graphs.errors import reason_for
 from ovserve.logs import start_logging
-from ovserve.placement.machine import available_cores, available_memory
+from ovserve.placement.machine import available_cores, usable_memory
 from ovserve.repository.layouts import Version
 from ovserve.request import Options
 from ovserve.settings import Settings
@@ -120,6 +119,7 @@ class EngineReplica:
 class EncoderReplica:
     def __init__(self, assignment: Assignment) -> None:
         settings, self._name = _prepare(assignment), _own_name()
+        # The backend's own stored model has mapped every stage, so only its folder is kept.
         folder = open_backend(assignment.version, replace(settings, device="CPU")).text_folder
         assert folder
         self._encoder = ImageEncoder(StoredModel(folder), settings, choose_device(settings.device)[0])
@@ -151,9 +151,8 @@ class EncoderReplica:
 
 def _load_engine(assignment: Assignment, helpers: Helpers) -> Any:
     settings = _prepare(assignment)
-    assert settings.memory_limit
     backend: Any = open_backend(assignment.version, settings)
-    ram = min(settings.memory_limit, available_memory())
+    ram = usable_memory(settings.memory_limit)
     return backend.start(ram, helpers) if helpers.encode or helpers.prefill else backend.start(ram)
 
 
@@ -164,9 +163,7 @@ def _prepare(assignment: Assignment) -> Settings:
     _stay_on_loopback()
     folder, settings = assignment.version.folder, assignment.settings
     node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
-    if not folder.exists() or (
-        assignment.digest and read_manifest(assignment.version.files).digest != assignment.digest
-    ):
+    if not folder.exists() or (assignment.digest and assignment.version.manifest.digest != assignment.digest):
         raise ModelError(f"{node['NodeManagerHostname']} must have the server's copy of {folder}, at that path.")
     share = min(1, assignment.cpus / node["Resources"]["CPU"])
     return replace(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import ml_dtypes
 import numpy as np
@@ -15,8 +15,7 @@ from ovserve.graphs.kernels.memory import reserve
 from ovserve.graphs.runtime import EXACT_PROPERTIES, core, ov
 
 _GPU_BLOCK_TOKENS = 16
-_NAMES: tuple[Part, ...] = ("keys", "values", "convolution", "recurrence")
-_PARTS = dict(zip((*KV_CACHES, *STATE_TABLES), _NAMES, strict=True))
+_PARTS: dict[str, Part] = dict(zip((*KV_CACHES, *STATE_TABLES), get_args(Part), strict=True))
 
 
 @dataclass(frozen=True)
