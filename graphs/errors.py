@@ -5,6 +5,10 @@ class ModelError(Exception):
     """A model can't be found, converted or loaded. The message is one sentence for the user."""
 
 
+class DamagedError(ModelError):
+    """A model's files are at fault, so it is no use to try again before they change."""
+
+
 def reason_for(error: BaseException) -> str:
     """OpenVINO's errors begin with a line for each C++ file that they passed through."""
     return str(error).strip().rpartition("\n")[2].strip().rstrip(".")[:200]

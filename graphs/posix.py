@@ -8,18 +8,28 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TextIO
+
+from ovserve.graphs.errors import ModelError
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+WINDOWS, LINUX = sys.platform == "win32", sys.platform == "linux"
+if WINDOWS:
+    from ovserve.graphs import windows
+
 # The C function that gives up the rest of a thread's turn.
-YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+YIELD = "SwitchToThread" if WINDOWS else "sched_yield"
+# It asks a server to drain. On Windows it is Ctrl-Break.
+TERMINATION = signal.Signals["SIGBREAK" if WINDOWS else "SIGTERM"]
 _MAP_NORESERVE, _PR_SET_PDEATHSIG = 0x4000, 1
 
 
-def map_zeros(size: int, *, huge_pages: bool) -> mmap.mmap:
-    """Elsewhere than on Linux the whole size may count against the system's limit at once."""
+def map_zeros(size: int, *, huge_pages: bool) -> Any:
+    """A buffer whose pages must be given to `commit` before they are touched."""
+    if WINDOWS:
+        return windows.reserve(size)
     if not hasattr(mmap, "MADV_HUGEPAGE"):
         return mmap.mmap(-1, size)
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
@@ -28,15 +38,31 @@ def map_zeros(size: int, *, huge_pages: bool) -> mmap.mmap:
     return pages
 
 
-def drop_pages(pages: mmap.mmap, start: int, length: int) -> None:
-    """Windows keeps them until it needs the memory."""
-    if hasattr(mmap, "MADV_DONTNEED"):
+def commit(address: int, length: int) -> None:
+    """Windows counts pages against the system's limit from now, and other systems from when they are written."""
+    if WINDOWS and length:
+        windows.commit(address, length)
+
+
+def decommit(pages: Any, start: int, length: int) -> None:
+    """Gives back whole pages of a buffer from `map_zeros`."""
+    if WINDOWS:
+        windows.decommit(ctypes.addressof(pages) + start, length)
+    else:
         pages.madvise(mmap.MADV_DONTNEED, start, length)
+
+
+def drop_pages(pages: mmap.mmap, address: int) -> None:
+    """Takes a mapped file out of this process's memory, until it is read again."""
+    if WINDOWS:
+        windows.trim(address, len(pages))
+    else:
+        pages.madvise(mmap.MADV_DONTNEED)
 
 
 def flush(path: Path) -> None:
     """Windows can't open a folder."""
-    if sys.platform != "win32" or not path.is_dir():
+    if not WINDOWS or not path.is_dir():
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
         try:
             os.fsync(descriptor)
@@ -44,13 +70,48 @@ def flush(path: Path) -> None:
             os.close(descriptor)
 
 
+def change_time(descriptor: int, status: os.stat_result) -> int:
+    """When the file or its attributes last changed. On Windows, `st_ctime` is when it was created."""
+    return windows.change_time(descriptor) if WINDOWS else status.st_ctime_ns
+
+
 def end_with_parent() -> None:
-    """Elsewhere than on Linux, a process has to notice that for itself."""
-    if sys.platform == "linux":
+    """On Windows a `ProcessGroup` sees to that, and on macOS a process has to notice for itself."""
+    if LINUX:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+class ProcessGroup:
+    """A process that was started with `process_group=0`, and all that it starts."""
+
+    def __init__(self, pid: int) -> None:
+        self._leader = 0 if WINDOWS else os.getpgid(pid)
+        self._job: windows.Job | None = windows.Job(pid) if WINDOWS else None
+
+    def kill(self) -> None:
+        if self._job:
+            self._job.kill()
+        else:
+            with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies
+                os.killpg(self._leader, signal.SIGKILL)
+
+
 def on_termination(loop: "AbstractEventLoop", callback: Callable[[], object]) -> None:
-    """Windows ends a process with no warning."""
-    with suppress(NotImplementedError):
-        loop.add_signal_handler(signal.SIGTERM, callback)
+    if WINDOWS:
+        signal.signal(TERMINATION, lambda *_: loop.call_soon_threadsafe(callback))
+    else:
+        loop.add_signal_handler(TERMINATION, callback)
+
+
+def shows_styles(stream: TextIO) -> bool:
+    """Whether escape codes work in it. A Windows console has to be told to obey them."""
+    return stream.isatty() and (not WINDOWS or windows.allow_escapes(stream.fileno()))
+
+
+def require_cpp_runtime() -> None:
+    """OpenVINO needs it, and Python for Windows comes without it."""
+    if WINDOWS and not windows.has_library("msvcp140.dll"):
+        raise ModelError(
+            "The Microsoft Visual C++ Redistributable is missing; "
+            "install it with `winget install Microsoft.VCRedist.2015+.x64`."
+        )

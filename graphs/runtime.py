@@ -3,6 +3,9 @@
 import sys
 from functools import cache
 
+from ovserve.graphs import posix
+
+posix.require_cpp_runtime()
 # OpenVINO and NNCF report usage whenever this package can be imported, and use a stub when it can't.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 

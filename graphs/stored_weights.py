@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ovserve.graphs import posix
-from ovserve.graphs.errors import ModelError
+from ovserve.graphs.errors import DamagedError
 from ovserve.graphs.ir import read_nodes
 from ovserve.graphs.weights import DTYPES, INPUT_SCALES, SCALES, ZEROS, Matrix, Tensor
 
@@ -38,7 +38,7 @@ class StoredWeights:
 
     def release(self) -> None:
         """Give back the pages read so far. Arrays stay valid, and read from the file again if they are used."""
-        posix.drop_pages(self._pages, 0, len(self._pages))
+        posix.drop_pages(self._pages, np.frombuffer(self._pages, np.uint8).ctypes.data)
 
     def _require(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self._find(name)
@@ -53,5 +53,5 @@ class StoredWeights:
             raise self._damaged()
         return replace(node.outline, data=np.frombuffer(self._pages, np.uint8, node.outline.nbytes, node.offset))
 
-    def _damaged(self) -> ModelError:
-        return ModelError(f"{self._path} is damaged; pull the model again.")
+    def _damaged(self) -> DamagedError:
+        return DamagedError(f"{self._path} is damaged; pull the model again.")

@@ -1,5 +1,6 @@
 """The errors that callers see. Each message is written for the user."""
 
+from ovserve.graphs.errors import DamagedError as DamagedError
 from ovserve.graphs.errors import ModelError as ModelError
 from ovserve.graphs.errors import format_size as format_size
 

@@ -11,12 +11,12 @@ from ovserve.graphs.forms.cpu_experts import CpuExperts
 from ovserve.graphs.forms.form import DeltaNetWeights, ExpertWeights
 from ovserve.graphs.kernels import attention, delta_net, linear, rowwise
 from ovserve.graphs.kernels.linear import Panels
-from ovserve.graphs.kernels.memory import reserve
+from ovserve.graphs.kernels.memory import Cache, reserve
 from ovserve.graphs.kernels.program import Argument, Program
 from ovserve.graphs.weights import Matrix, Tensor
 
-_INDEX_ARRAYS = ("begins", "past", "blocks", "rows", "row_begins", "intervals", "picked")
-KeyCaches = dict[int, tuple[np.ndarray, np.ndarray]]  # keys and values, by layer
+_INDEX_ARRAYS = ("begins", "past", "rows", "row_begins", "intervals", "picked")
+KeyCaches = dict[int, tuple[Cache, Cache]]  # keys and values, by layer
 
 
 class CpuForm:
@@ -36,13 +36,14 @@ class CpuForm:
         shape = architecture.experts
         self._experts = shape and CpuExperts(shape, capacity.step_tokens, program, workspace)
 
-        longest = capacity.blocks * capacity.sequences + 2 * capacity.step_tokens + 1
+        longest = 2 * (capacity.sequences + capacity.step_tokens) + 1
         self._indices = {name: reserve((longest,), np.int32) for name in _INDEX_ARRAYS}
+        self._indices["blocks"] = reserve((capacity.blocks * capacity.sequences + longest,), np.int32)
         self._tiles = reserve((capacity.step_tokens, attention.TILE_FIELDS), np.int32)
         self._cos, self._sin = reserve((2, capacity.step_tokens, len(architecture.attention.frequencies)), np.float32)
         self._group = architecture.attention.heads // architecture.attention.key_heads
         self.key_caches: KeyCaches = {} if key_caches is None else key_caches
-        self.state_caches: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # the convolution's and the recurrence's
+        self.state_caches: dict[int, tuple[Cache, Cache]] = {}  # the convolution's and the recurrence's
         self.hidden = self._activation(architecture.hidden, self._tokens, "residual")
         self.embedded = self._activation(architecture.hidden, self._tokens, "embedded")  # the MTP head's other input
 
@@ -57,6 +58,10 @@ class CpuForm:
     def feed(self, batch: Batch, hidden: np.ndarray) -> None:
         """Set the program's inputs for one step."""
         tokens = len(batch.tokens)
+        for caches, entries in ((self.key_caches, batch.blocks), (self.state_caches, batch.rows)):
+            for first, second in caches.values():
+                first.commit(entries)
+                second.commit(entries)
         self._cos[:tokens], self._sin[:tokens] = self._model.attention.angles(batch.positions)
         for name, target in self._indices.items():
             values = getattr(batch, name)
@@ -134,8 +139,8 @@ class CpuForm:
         heads, size, blocks = self._model.attention.key_heads, self._model.attention.size, self._capacity.blocks
         if layer not in self.key_caches:
             self.key_caches[layer] = (
-                reserve((blocks, heads, size, BLOCK_TOKENS), self._kv_type),
-                reserve((blocks, heads, BLOCK_TOKENS, attention.padded_size(size)), self._kv_type),
+                Cache.reserve((blocks, heads, size, BLOCK_TOKENS), self._kv_type),
+                Cache.reserve((blocks, heads, BLOCK_TOKENS, attention.padded_size(size)), self._kv_type),
             )
         store, paging = attention.store(size, self._kv_type.itemsize), (self._tiles, self._indices["blocks"], heads)
         new = keys.buffer, values.buffer, keys.stride
@@ -161,8 +166,8 @@ class CpuForm:
         shape, rows, max_tokens = self._model.delta_net, self._capacity.rows, self._capacity.step_tokens
         assert shape is not None
         sizes, all_heads = (shape.key_size, shape.value_size), 2 * shape.key_heads + shape.value_heads
-        history = reserve((rows, shape.taps - 1, shape.channels), np.float32)
-        state = reserve((rows, *delta_net.state_shape(shape.value_heads, *sizes)), np.float32)
+        history = Cache.reserve((rows, shape.taps - 1, shape.channels), np.float32)
+        state = Cache.reserve((rows, *delta_net.state_shape(shape.value_heads, *sizes)), np.float32)
         self.state_caches[layer] = history, state
         mixed = (self._buffer((all_heads, max_tokens, delta_net.slot_size(*sizes)), np.float32), max_tokens)
         indices = [self._indices[name] for name in ("begins", "past", "rows", "row_begins", "intervals")]
@@ -173,6 +178,7 @@ class CpuForm:
         self.program.add(convolve, self._sequences, all_heads, *common, qkv.buffer, qkv.stride, taps, history, *mixed)
         constants = (weights.decay_rate.values, weights.decay_bias.values, weights.gain.values)
         gates: tuple[Argument, ...] = (a.buffer, b.buffer, a.stride, *constants)
+        self._workspace.team.widen(8 * max_tokens)  # a decay and a beta for each token
         recur = delta_net.recur(*sizes, self._model.epsilon)
         self.program.add(recur, self._sequences, shape.value_heads, *common, *mixed, *gates, state, z.buffer, z.stride)
         return z

@@ -1,19 +1,17 @@
 """Compiles a Python function into a kernel, and keeps the machine code on disk."""
 
 import ctypes
-import hashlib
 import inspect
-import threading
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import numba
 import numpy as np
 from numba.core import types
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
-from platformdirs import user_cache_path
+
+from ovserve.graphs.kernels.code_cache import CodeCache, digest
 
 # A kernel's parameters are integers or these pointers. Anything else is a constant of its closure.
 Floats: TypeAlias = Annotated[Any, types.float32]
@@ -25,7 +23,6 @@ Kernel: TypeAlias = Any
 
 # Sums may be reordered so that loops vectorise, but infinities and NaNs keep their meaning.
 _OPTIONS = {"fastmath": {"reassoc", "contract", "arcp", "nsz"}, "error_model": "numpy"}
-_lock = threading.Lock()
 
 
 def kernel(function: Callable[..., Any]) -> Kernel:
@@ -35,14 +32,11 @@ def kernel(function: Callable[..., Any]) -> Kernel:
     result = _numba_type(signature.return_annotation)
     # Two specialisations of one name would share a symbol when both are loaded from the cache.
     constants = [cell.cell_contents for cell in function.__closure__ or ()]
-    function.__qualname__ = f"{function.__name__}_{_digest(repr(constants).encode())}"
-    with _lock:
-        shared_cache = numba.config.CACHE_DIR
-        numba.config.CACHE_DIR = str(_cache_folder())
-        try:
-            return numba.cfunc(result(*parameters), cache=True, **_OPTIONS)(function)
-        finally:
-            numba.config.CACHE_DIR = shared_cache
+    function.__qualname__ = f"{function.__name__}_{digest(repr(constants).encode())}"
+    compiled = CFunc(function, (parameters, result), {}, _OPTIONS)
+    compiled._cache = CodeCache(function)
+    compiled.compile()
+    return compiled
 
 
 def callable_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,14 +65,3 @@ def _numba_type(annotation: Any) -> types.Type:
     if annotation is None:
         return types.void
     return types.int64 if annotation is int else types.CPointer(annotation.__metadata__[0])
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:12]
-
-
-@cache
-def _cache_folder() -> Path:
-    # Numba notices a change to a kernel's own file only, not to the tiles and helpers that it calls.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return user_cache_path("ovserve") / "kernels" / _digest(sources)

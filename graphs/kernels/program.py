@@ -5,6 +5,7 @@ Threads claim jobs until none is left, then wait for the call to finish. No thre
 so a slow core or a late thread delays nobody, and one thread alone can do everything.
 """
 
+import mmap
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -16,12 +17,12 @@ from numba.core import types
 from ovserve.graphs import posix
 from ovserve.graphs.kernels.compiler import Bytes, Kernel, Longs, at, callable_kernel
 from ovserve.graphs.kernels.emitter import I32, I64, Emitter, Value, emitted
-from ovserve.graphs.kernels.memory import reserve
+from ovserve.graphs.kernels.memory import reserve, round_up
 
 _MAX_ARGUMENTS = 20
 _COUNTER_STRIDE = 16  # two cache lines for each call, one for each of its counters
 _SPINS_BEFORE_YIELD = 200
-_SCRATCH_BYTES = 64 << 20
+_SCRATCH_BYTES = 4 << 20
 
 
 class Team:
@@ -31,6 +32,11 @@ class Team:
         self.threads = threads
         self.helpers = ThreadPoolExecutor(max(threads - 1, 1), "ovserve-kernel")
         self.scratch = reserve((threads, _SCRATCH_BYTES), np.uint8)
+
+    def widen(self, size: int) -> None:
+        """Makes room for a kernel whose scratch grows with the step, by this many bytes."""
+        if self.scratch.shape[1] < (width := round_up(_SCRATCH_BYTES + size, mmap.PAGESIZE)):
+            self.scratch = reserve((self.threads, width), np.uint8)
 
 
 @dataclass(frozen=True)
