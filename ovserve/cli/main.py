@@ -1,9 +1,7 @@
 """Parses the command line. A command's module is imported only when it runs, so that help is instant."""
 
 import argparse
-import io
 import logging
-import os
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -12,23 +10,24 @@ from pathlib import Path
 from ovserve.cli import arguments
 from ovserve.cli.arguments import add_engine, add_load_options, add_precision, add_task, within
 from ovserve.errors import EngineError, ModelError, RequestError
+from ovserve.streams import prepare_streams, reader_has_left
 
 _MODEL_HELP = "a name in the repository, as NAME or NAME@2; or a Hugging Face id or a folder, pulled if need be"
 
 
 def main(line: list[str] | None = None) -> int:
+    prepare_streams()
     line = sys.argv[1:] if line is None else line
     as_ovms = bool(line) and line[0].startswith("--") and line[0] not in ("--help", "--version")
     options = line if as_ovms else _parse(line)
     logging.basicConfig(format="%(message)s")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale can't
     module, function = ("ovms:run_as_ovms" if isinstance(options, list) else options.command).split(":")
     try:
         getattr(import_module(f"ovserve.cli.{module}"), function)(options)
-    except BrokenPipeError:  # the reader has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.stdout.flush()
     except (ModelError, RequestError, EngineError, OSError) as error:
+        if reader_has_left(error):
+            return 0
         print(f"ovserve: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -7,14 +7,16 @@ from typing import Any
 
 from ovserve.cli.common import given_fields
 from ovserve.errors import ContextLengthError
+from ovserve.graphs.posix import shows_styles
 from ovserve.llm import LLM
 from ovserve.settings import Settings
+from ovserve.streams import read_input
 
 Message = dict[str, Any]
 
 
 def run(options: Namespace) -> None:
-    prompt = sys.stdin.read() if options.prompt is None and not sys.stdin.isatty() else options.prompt
+    prompt = read_input() if options.prompt is None and not sys.stdin.isatty() else options.prompt
     system = [{"role": "system", "content": options.system}] if options.system else []
     images = [{"type": "image", "image": path.read_bytes()} for path in options.image or []]
     with LLM(options.model, options.repo, **given_fields(options, Settings, exclude=["max_tokens"])) as llm:
@@ -63,7 +65,7 @@ def _answer(llm: LLM, messages: list[Message], options: Namespace) -> str:
             if delta.reasoning:
                 thinking = True
                 print(
-                    f"\033[2m{delta.reasoning}\033[0m" if sys.stderr.isatty() else delta.reasoning,
+                    f"\033[2m{delta.reasoning}\033[0m" if shows_styles(sys.stderr) else delta.reasoning,
                     end="",
                     file=sys.stderr,
                     flush=True,
