@@ -7,13 +7,15 @@ from ovserve.converters.tasks import read_task
 from ovserve.errors import ModelError
 from ovserve.graphs.families import has_graph
 from ovserve.repository.layouts import Version, check_complete
+from ovserve.repository.verification import verify
 from ovserve.settings import Settings
 
 
 def open_backend(version: Version, settings: Settings) -> Backend:
-    """This may take long: an export is prepared the first time that it is opened."""
+    """This may take long: the first time, the files are hashed and an export is prepared."""
     files, kind = version.files, version.kind
     check_complete(files)
+    verify(version)
     task: Task
     if kind == "classic":
         task = "tensors"

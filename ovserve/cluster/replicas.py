@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import sys
+import threading
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
 from contextlib import aclosing
@@ -34,6 +35,7 @@ from ovserve.graphs.errors import reason_for
 from ovserve.logs import start_logging
 from ovserve.placement.machine import available_cores, usable_memory
 from ovserve.repository.layouts import Version
+from ovserve.repository.watch import Watch
 from ovserve.request import Options
 from ovserve.settings import Settings
 
@@ -122,8 +124,9 @@ class EncoderReplica:
         # The backend's own stored model has mapped every stage, so only its folder is kept.
         folder = open_backend(assignment.version, replace(settings, device="CPU")).text_folder
         assert folder
-        self._encoder = ImageEncoder(StoredModel(folder), settings, choose_device(settings.device)[0])
+        self._encoder = ImageEncoder(stored := StoredModel(folder), settings, choose_device(settings.device)[0])
         self._encoder.load()
+        self._watch, self._watching = Watch(folder, stored.manifest.files), threading.Lock()
         self._unfinished: set[Future[np.ndarray]] = set()
 
     async def encode(self, image: Image, hint: Hint) -> AsyncGenerator[Any]:
@@ -132,7 +135,14 @@ class EncoderReplica:
                 yield batch
 
     async def report(self) -> Report:
-        return Report(self._name, Status(running=len(self._unfinished), computed=self._encoder.computed))
+        faulted = bool(self._watch.damaged)
+        return Report(
+            self._name, Status(running=len(self._unfinished), faulted=faulted, computed=self._encoder.computed)
+        )
+
+    async def check_health(self) -> None:
+        if await asyncio.to_thread(self._damage):
+            os._exit(1)  # Ray would first wait for its requests
 
     async def record_routing_stats(self) -> dict[str, Any]:
         marks = (image_marks(*image) for image in self._encoder.kept)
@@ -142,11 +152,20 @@ class EncoderReplica:
         def finish(future: Future[np.ndarray]) -> None:
             self._unfinished.discard(future)
             if not future.cancelled():
-                deliver(EngineError(f"{reason_for(error)}.") if (error := future.exception()) else future.result())
+                error = future.exception() or self._damage()
+                deliver(EngineError(f"{reason_for(error)}.") if error else future.result())
 
         self._unfinished.add(future := self._encoder.encode(image))
         future.add_done_callback(finish)
         return future.cancel  # type: ignore[return-value]
+
+    def _damage(self) -> EngineError | None:
+        try:
+            with self._watching:
+                self._watch.check()
+        except EngineError as error:
+            return error
+        return None
 
 
 def _load_engine(assignment: Assignment, helpers: Helpers) -> Any:

@@ -51,7 +51,7 @@ class ClusterWorker:
     async def start(cls, cluster: Cluster, hang_seconds: float) -> "ClusterWorker":
         return cls(cluster, hang_seconds)
 
-    async def open(self, version: Version, settings: Settings, ram: int, *, verify: bool) -> Opened:
+    async def open(self, version: Version, settings: Settings, ram: int) -> Opened:
         backend = await asyncio.to_thread(open_backend, version, settings)
         stored, topology = getattr(backend, "stored", None), self._cluster.topology
         if backend.task != "generation":
@@ -143,7 +143,7 @@ class ClusterWorker:
         try:
             asking = self._handles[role].broadcast("report")
             answers = await asking.results_async(return_exceptions=True, timeout_s=_ANSWER_SECONDS)
-            self._reports[role] = [answer for answer in answers if isinstance(answer, Report)]
+            self._reports[role] = [a for a in answers if isinstance(a, Report) and not a.status.faulted]
         except (RayError, RayServeException):  # it has no replica
             self._reports[role] = []
         except TimeoutError:  # one is frozen, and Ray will soon take it out

@@ -27,6 +27,7 @@ from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import EngineError, RequestError
 from ovserve.graphs.batch import Batch, Capacity
 from ovserve.graphs.errors import reason_for
+from ovserve.repository.watch import Watch
 from ovserve.request import Options
 from ovserve.settings import Settings
 
@@ -65,6 +66,7 @@ class Engine(StepLoop):
         self._embeddings = stored.table("embeddings")
         rescoring = stored.manifest.rescoring_stage
         self._rescoring = stored.table(rescoring) if rescoring else None
+        self._watch, self._mapped = Watch(stored.folder, stored.manifest.files), stored.mapped
         self._grammars = Grammars(stored.folder, self._vocabulary)
         self._encode = helpers.encode or ImageEncoder(stored, settings).encode
         self._exchange, self._prefill = Exchange(stored, runner.tables), helpers.prefill
@@ -93,8 +95,9 @@ class Engine(StepLoop):
 
     def close(self) -> None:
         super().close()
+        self._watch.close()
         # An unfinished stream may still refer to the engine.
-        for name in ("_runner", "_encode", "_exchange", "speculator"):
+        for name in ("_runner", "_encode", "_exchange", "speculator", "_embeddings", "_rescoring"):
             vars(self).pop(name, None)
 
     def _begin(self, sequence: Sequence, job: _Job, prompt: Prompt) -> Cancel:
@@ -107,6 +110,7 @@ class Engine(StepLoop):
             self.scheduler.add(sequence)
 
         self._jobs[sequence] = job
+        self._watch.check()  # reading a mapping past the end of its file would end the process
         if prompt.constraint:
             self._await(sequence, self._grammars.compile(prompt.constraint), start)
         else:
@@ -116,6 +120,7 @@ class Engine(StepLoop):
         def finish() -> None:
             if job := self._jobs.get(sequence):
                 job.chore, self._stalled = None, False
+                self._watch.check()
                 try:
                     then(_outcome(chore))
                 except (RequestError, EngineError) as error:
@@ -126,6 +131,7 @@ class Engine(StepLoop):
         chore.add_done_callback(lambda _: self._between_steps(finish))
 
     def status(self) -> Status:
+        self._between_steps(self._watch.check)  # so that a supervisor hears of damage to an idle model too
         status, speculator = replace(super().status(), computed=self._computed, leaks=self._leaks), self.speculator
         return replace(status, drafted=speculator.drafted, accepted=speculator.accepted) if speculator else status
 
@@ -190,6 +196,7 @@ class Engine(StepLoop):
             self.speculator.observe(chunks, self._runner.residual if self._runner.mtp else None, ended)
             if len(batch.tokens) == len(events) + drafts:
                 self.speculator.pacer.timed_step(len(chunks), drafts, seconds)
+        self._watch.check(self._mapped)
         # Readers wake only now, so that they don't take the GIL in turns with the sampling.
         for sequence, own in events.items():
             job = self._jobs[sequence]

@@ -66,6 +66,7 @@ class StepLoop(ABC):
                 else:
                     return self._fail_all(EngineError("The model was closed before the reply ended."))
             except Exception as error:
-                logger.exception("A step failed")
+                if not isinstance(error, EngineError):  # which has been explained where it arose
+                    logger.exception("A step failed")
                 self._faulted = True
                 self._fail_all(EngineError(f"The model failed: {reason_for(error)}."))

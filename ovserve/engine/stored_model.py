@@ -9,6 +9,7 @@ from ovserve.graphs.families import read_architecture
 from ovserve.graphs.stages import stages_of
 from ovserve.graphs.stored_weights import StoredWeights
 from ovserve.graphs.weights import Matrix
+from ovserve.repository.checksums import verify_files
 
 
 class StoredModel:
@@ -26,6 +27,16 @@ class StoredModel:
         if name not in self._weights:
             self._weights[name] = StoredWeights(self.folder / f"{name}.xml")
         return self._weights[name]
+
+    def verify(self, stage: str) -> None:
+        """For a stage that is read long after the others, when its path may lead to another file."""
+        files = self.manifest.files
+        verify_files(self.folder, {name: files[name] for name in (f"{stage}.xml", f"{stage}.bin")})
+
+    @property
+    def mapped(self) -> list[str]:
+        """The files that steps may read."""
+        return [f"{name}.bin" for name in self._weights]
 
     def table(self, name: str) -> Matrix:
         return self.weights(name).matrix(name, self.architecture.vocabulary, self.architecture.hidden)

@@ -6,7 +6,7 @@ import time
 
 from ovserve.chat.model import LoadedModel
 from ovserve.converters.manifest import TEMPLATE
-from ovserve.errors import ModelError
+from ovserve.errors import DamagedError, ModelError
 from ovserve.graphs.errors import reason_for
 from ovserve.hosting.instance import Instance
 from ovserve.hosting.ledger import Ledger
@@ -17,13 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 async def load(
-    instance: Instance,
-    replaced: list[Instance],
-    start_worker: StartWorker,
-    ledger: Ledger,
-    limits: Limits,
-    *,
-    verify: bool,
+    instance: Instance, replaced: list[Instance], start_worker: StartWorker, ledger: Ledger, limits: Limits
 ) -> None:
     started, version, settings = time.monotonic(), instance.version, instance.candidate.settings
     try:
@@ -32,13 +26,13 @@ async def load(
         raise ModelError(f"No worker can be started for {version}: {error.strerror}.") from error
     worker.ended.add_done_callback(lambda _: ledger.tenants.discard(instance))
     try:
-        opened = await worker.open(version, settings, ledger.total, verify=verify)
+        opened = await worker.open(version, settings, ledger.total)
         instance.task, instance.abilities = opened.task, {opened.task}
         if opened.text_folder and (opened.text_folder / TEMPLATE).is_file():
             instance.abilities.add("chat")
         for old in replaced:
             if old.version.folder.exists() and (lost := old.abilities - instance.abilities):
-                raise ModelError(
+                raise DamagedError(
                     f"{version.folder} can't do {min(lost)} as {old.version} does, so it may be half copied; "
                     "finish copying it, or unload and load the model."
                 )

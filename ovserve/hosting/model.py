@@ -105,6 +105,7 @@ class Model:
     @asynccontextmanager
     async def use(self, number: int | None) -> AsyncIterator[Instance]:
         """Waits for a load if need be. The instance stays until the block ends."""
+        failed = set()
         while True:
             if self._stopped:
                 raise UnavailableError(f"'{self.name}' has been unloaded.")
@@ -115,8 +116,10 @@ class Model:
                 if instance.ready:
                     yield instance
                     return
-            if (error := self._setbacks.error(candidate)) and self.find(number) == candidate:  # there is no other
-                raise error
+            if error := self._setbacks.error(candidate):
+                failed.add(candidate)
+                if self.find(number) in failed:  # there is no other
+                    raise error
 
     async def load(self) -> None:
         """As an operator asks: what has failed is tried again."""
@@ -206,11 +209,9 @@ class Model:
 
     async def _load(self, instance: Instance) -> None:
         newest = instance.candidate in self.selected[-1:]
-        # Hashing takes long, and pays only if there is a good version to keep.
-        verify = len(self.survey.candidates) > 1 or bool(self._current and self._current.ready)
         try:
             replaced = self._outdated() if newest else []
-            await load(instance, replaced, self._start_worker, self._ledger, self._limits, verify=verify)
+            await load(instance, replaced, self._start_worker, self._ledger, self._limits)
         except ModelError as error:
             if self._setbacks.failed_to_load(instance.candidate, error):
                 logger.error("%s can't be loaded: %s", instance.version, error)

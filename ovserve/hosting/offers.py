@@ -7,6 +7,7 @@ from typing import Any
 
 from ovserve.converters.source import stamp
 from ovserve.errors import ModelError
+from ovserve.repository.checksums import last_change
 from ovserve.repository.layouts import Kind, Version, models_in, problems_in, versions_in
 from ovserve.repository.repository import Repository
 from ovserve.settings import Settings
@@ -47,6 +48,7 @@ class Candidate:
     stamp: str
     settings: Settings = field(hash=False)
     modified: float = field(compare=False)
+    touched: int = field(compare=False)  # it moves even if a file is mended with its old size and time
 
     @property
     def number(self) -> int:
@@ -73,9 +75,8 @@ def survey(offer: Offer) -> Survey:
     for version in versions:
         try:
             settings = Settings(**version.settings | dict(offer.settings))
-            candidates.append(
-                Candidate(version, version.kind, stamp(version.files), settings, version.folder.stat().st_mtime)
-            )
+            times = version.folder.stat().st_mtime, last_change(version.files)
+            candidates.append(Candidate(version, version.kind, stamp(version.files), settings, *times))
         except ModelError as error:
             problems.append(str(error))
         except OSError as error:

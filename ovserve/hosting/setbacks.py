@@ -3,10 +3,12 @@
 import time
 from dataclasses import dataclass
 
-from ovserve.errors import ModelError, UnavailableError
+from ovserve.errors import DamagedError, ModelError, UnavailableError
 from ovserve.hosting.offers import Candidate
 
 _LONGEST_WAIT_SECONDS = 60
+# A try may hold up the requests of the version that stands in, so those grow rarer still.
+_LONGEST_ABSENCE_SECONDS = 3600
 # A worker that has run this long starts its count afresh.
 _STABLE_SECONDS = 60
 
@@ -15,7 +17,12 @@ _STABLE_SECONDS = 60
 class _Record:
     error: ModelError | None = None
     count: int = 0
-    retry_at: float = 0
+    failed_at: float = 0
+    pause: float = 0  # it doubles with each failure
+    touched: int = 0  # when its files had last changed
+
+    def left(self, longest: float) -> float:
+        return max(0, self.failed_at + min(self.pause, longest) - time.monotonic())
 
 
 class Setbacks:
@@ -29,12 +36,15 @@ class Setbacks:
         return record.error.with_traceback(None) if record and record.error else None
 
     def is_broken(self, candidate: Candidate) -> bool:
-        """Its own files are at fault, so only a request that can't be served otherwise tries it again."""
-        return (error := self.error(candidate)) is not None and not isinstance(error, UnavailableError)
+        """It gives its place to an older version: until they change if its files are bad, and else for a while."""
+        record = self._records.get(candidate)
+        if not record or not record.error or isinstance(record.error, UnavailableError):
+            return False
+        return isinstance(record.error, DamagedError) or record.left(_LONGEST_ABSENCE_SECONDS) > 0
 
     def wait(self, candidate: Candidate) -> float:
         record = self._records.get(candidate)
-        return max(0, record.retry_at - time.monotonic()) if record else 0
+        return record.left(_LONGEST_WAIT_SECONDS) if record else 0
 
     def loaded(self, candidate: Candidate) -> None:
         self._records.setdefault(candidate, _Record()).error = None
@@ -54,11 +64,17 @@ class Setbacks:
         return self._back_off(candidate, UnavailableError(f"The worker for {candidate.version} is restarting."), 0)
 
     def keep(self, candidates: list[Candidate]) -> None:
-        self._records = {candidate: record for candidate, record in self._records.items() if candidate in candidates}
+        self._records = {
+            candidate: record
+            for candidate in candidates
+            if (record := self._records.get(candidate))
+            and not (isinstance(record.error, DamagedError) and record.touched != candidate.touched)
+        }
         self.ever_loaded.intersection_update(candidates)
 
     def _back_off(self, candidate: Candidate, error: ModelError, first_wait: float) -> float:
         record = self._records.setdefault(candidate, _Record())
-        seconds = min(2 ** (record.count - 1), _LONGEST_WAIT_SECONDS) if record.count else first_wait
-        record.error, record.count, record.retry_at = error, record.count + 1, time.monotonic() + seconds
-        return seconds
+        record.pause = 2 ** (record.count - 1) if record.count else first_wait
+        record.error, record.count = error, record.count + 1
+        record.failed_at, record.touched = time.monotonic(), candidate.touched
+        return min(record.pause, _LONGEST_WAIT_SECONDS)

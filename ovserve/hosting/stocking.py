@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sys
 import tempfile
+from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
@@ -23,11 +24,10 @@ async def pull(host: ModelHost, hub_id: str) -> AsyncGenerator[None]:
     if not names.is_name(hub_id):
         raise RequestError("Name a model by its Hugging Face id, such as Qwen/Qwen3.5-4B.", "model")
     # It has a process of its own, to spare the server's memory; and an empty folder, so that no id names a local one.
-    with tempfile.TemporaryDirectory() as empty:
+    # Windows can't remove that folder until a pull that was stopped has ended.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
         command = [sys.executable, "-P", "-m", "ovserve", "pull", hub_id, "--if-changed", "--repo", str(root)]
-        process = await asyncio.create_subprocess_exec(
-            *command, cwd=empty, stdout=asyncio.subprocess.DEVNULL, stderr=asyncio.subprocess.PIPE
-        )
+        process = await asyncio.create_subprocess_exec(*command, cwd=empty, stdin=DEVNULL, stdout=DEVNULL, stderr=PIPE)
         finishing = asyncio.create_task(process.communicate())
         try:
             while not finishing.done():

@@ -12,6 +12,7 @@ from platformdirs import user_cache_path
 from ovserve.converters.manifest import FORMAT
 from ovserve.converters.source import FolderSource
 from ovserve.errors import ModelError
+from ovserve.repository.checksums import read_checksums, record_checksums, verify_files
 from ovserve.repository.staging import publish, staging
 
 logger = logging.getLogger(__name__)
@@ -19,19 +20,23 @@ _SOURCE = "source.txt"
 
 
 def derived(source: FolderSource, purpose: str, make: Callable[[Path], object]) -> Path:
-    """A folder that `make` has filled from the source as it is now."""
+    """A folder that `make` has filled from the source as it is now. One that has been damaged is filled again."""
     root = user_cache_path("ovserve") / "derived"
     home = root / hashlib.sha256(source.name.encode()).hexdigest()[:24]
     target = home / f"{purpose}-{FORMAT}-{source.revision}"
-    if target.is_dir():
+    if _is_whole(target):
         return target
     try:
         with staging(root, target) as folder:
             try:
-                if not target.is_dir():
+                if not _is_whole(target):
+                    if target.exists():
+                        logger.warning("What the cache has of %s is damaged or outdated.", source.name)
+                        shutil.rmtree(target)
                     _forget_outdated(root, home, source.revision)
                     logger.info("Preparing %s in %s", source.name, home)
                     make(folder)
+                    record_checksums(folder, "**/*")
                     home.mkdir(exist_ok=True)
                     (home / _SOURCE).write_text(source.name, encoding="utf-8")
                     publish(folder, target)
@@ -42,10 +47,18 @@ def derived(source: FolderSource, purpose: str, make: Callable[[Path], object]) 
     return target
 
 
+def _is_whole(target: Path) -> bool:
+    try:
+        verify_files(target, read_checksums(target))
+    except ModelError:
+        return False
+    return True
+
+
 def _forget_outdated(root: Path, home: Path, revision: str) -> None:
     outdated = [folder for folder in home.glob("*/") if not folder.name.endswith(revision)]
     for record in root.glob(f"*/{_SOURCE}"):
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             outdated += [] if Path(record.read_text(encoding="utf-8")).exists() else [record.parent]
     for folder in outdated:
         shutil.rmtree(folder, ignore_errors=True)

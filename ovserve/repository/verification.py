@@ -1,24 +1,44 @@
-"""Checks a version's hashes, once for each state of its files."""
+"""Refuses a version whose files are damaged."""
 
-import hashlib
+import math
 from contextlib import suppress
+from pathlib import Path
 
-from platformdirs import user_cache_path
+from ovserve.errors import DamagedError
+from ovserve.graphs.ir import Node, read_nodes
+from ovserve.repository.checksums import CHECKSUMS, read_checksums, verify_files
+from ovserve.repository.layouts import Version, model_files
 
-from ovserve.converters.source import stamp
-from ovserve.repository.layouts import Version
+_FLOAT_BYTES = {"f16": 2, "bf16": 2, "f32": 4}
+_LEAST_FACTORS, _PIECE_BYTES = 64, 1 << 16
 
 
 def verify(version: Version) -> None:
-    """Only a converted model has hashes."""
-    if version.kind != "converted":
-        return
-    # A copy may keep a file's size and time, but it can't choose when its inode last changed.
-    changed = max(path.stat().st_ctime_ns for path in version.files.iterdir())
-    identity = f"{version.files.resolve()} {stamp(version.files)} {changed}"
-    verdict = user_cache_path("ovserve") / "verified" / hashlib.sha256(identity.encode()).hexdigest()
-    if not verdict.exists():
-        version.manifest.check_hashes(version.files)
-        with suppress(OSError):  # then the next load checks again
-            verdict.parent.mkdir(parents=True, exist_ok=True)
-            verdict.touch()
+    """What ovserve has pulled has checksums. An export from elsewhere has none, so only gross damage shows."""
+    folder = version.files
+    if version.kind == "converted":
+        verify_files(folder, version.manifest.files)
+    elif (folder / CHECKSUMS).is_file():
+        verify_files(folder, read_checksums(folder))
+    elif version.kind == "export":
+        for path in model_files(folder):
+            with suppress(OSError, ValueError, KeyError):  # whatever reads the model says what is wrong with it
+                _look_for_holes(path)
+
+
+def _look_for_holes(path: Path) -> None:
+    """A copy that stopped half way may leave zeros, and no trained model has a matrix or scales of nothing else."""
+    with path.with_suffix(".bin").open("rb") as file:
+        for node in read_nodes(path.read_bytes()):
+            if node.op == "Const" and node.outline.element in _FLOAT_BYTES and _is_factor(node):
+                count = math.prod(node.outline.shape)
+                size = count * _FLOAT_BYTES[node.outline.element]
+                file.seek(node.offset)
+                pieces = (file.read(min(_PIECE_BYTES, size - start)) for start in range(0, size, _PIECE_BYTES))
+                if count >= _LEAST_FACTORS and all(piece and not piece.strip(b"\0") for piece in pieces):
+                    raise DamagedError(f"{file.name} has zeros in place of weights; copy the model again.")
+
+
+def _is_factor(node: Node) -> bool:
+    users = [last for user in node.users for last in (user.users if user.op == "Convert" else [user])]
+    return any(user.op in ("Multiply", "MatMul") for user in users)

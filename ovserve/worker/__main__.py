@@ -4,23 +4,30 @@ import logging
 import os
 import signal
 import sys
+from pathlib import Path
 
 from ovserve.graphs import posix
+from ovserve.streams import prepare_streams
 
 
 def main() -> None:
-    # Ctrl-C and a service manager signal the whole group, and the server decides when its workers end.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    # A console and a service manager signal every process, and the server decides when its workers end.
+    for number in (signal.SIGINT, posix.TERMINATION):
         signal.signal(number, signal.SIG_IGN)
     posix.end_with_parent()  # a worker that hangs can't notice its input closing
+    prepare_streams()
     # Numba imports SciPy if it is installed, for 40 MB that no kernel uses.
     sys.modules["scipy"] = None  # type: ignore[assignment]
     # Anything that a library prints must stay out of the channel.
     outgoing = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    # On Windows, a DLL that is loading looks at descriptor 0, and waits for as long as a thread is reading it.
+    incoming = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), sys.stdin.fileno())
     from ovserve.worker.service import Service
 
-    Service(sys.stdin.buffer, outgoing).run()
+    Service(incoming, outgoing).run()
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ from msgspec import Struct
 from ovserve.backends.backend import Tensors
 from ovserve.engine.events import Cancel, Deliver, Prompt
 from ovserve.engine.status import Status
-from ovserve.errors import EngineError, ModelError, RequestError
+from ovserve.errors import DamagedError, EngineError, ModelError, RequestError
+from ovserve.graphs.posix import ProcessGroup
 from ovserve.logs import log_settings
 from ovserve.repository.layouts import Version
 from ovserve.request import Options
@@ -34,6 +35,8 @@ class ProcessWorker:
 
     def __init__(self, process: asyncio.subprocess.Process, hang_seconds: float) -> None:
         self.process, self.status, self._hang_seconds = process, Status(), hang_seconds
+        self.pid = process.pid  # until the worker says which it is
+        self._group: ProcessGroup | None = None
         self.context_length, self.lacks = 0, frozenset[str]()
         self.signature: Signature | None = None
         self.replicas: Mapping[tuple[str, str], Status] = {}
@@ -47,21 +50,23 @@ class ProcessWorker:
     @classmethod
     async def start(cls, hang_seconds: float) -> "ProcessWorker":
         pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(*_COMMAND, stdin=pipe, stdout=pipe, limit=_READ_BUFFER_BYTES)
+        process = await asyncio.create_subprocess_exec(
+            *_COMMAND, stdin=pipe, stdout=pipe, limit=_READ_BUFFER_BYTES, process_group=0
+        )
         return cls(process, hang_seconds)
 
     @property
     def held(self) -> int:
         with suppress(OSError, psutil.Error):
-            return held_memory(self.process.pid)
+            return held_memory(self.pid)
         return 0
 
-    async def open(self, version: Version, settings: Settings, ram: int, *, verify: bool) -> Opened:
-        return await self._ask(Open(version, settings, ram, verify, *log_settings()))
+    async def open(self, version: Version, settings: Settings, ram: int) -> Opened:
+        return await self._ask(Open(version, settings, ram, *log_settings()))
 
     async def load(self, ram: int, limit: int) -> Loaded:
         """It plans for `ram`, and is stopped if it passes `limit`."""
-        watchdog = asyncio.create_task(watch_load(self.process.pid, limit, self._hang_seconds))
+        watchdog = asyncio.create_task(watch_load(self.pid, limit, self._hang_seconds))
         watchdog.add_done_callback(lambda task: None if task.cancelled() else self.close())
         try:
             loaded: Loaded = await self._ask(Load(ram))
@@ -92,15 +97,18 @@ class ProcessWorker:
             cancel()
 
     def close(self) -> None:
-        with suppress(ProcessLookupError):
-            self.process.kill()
+        if self._group:
+            self._group.kill()
+        else:
+            with suppress(ProcessLookupError):
+                self.process.kill()
 
     async def _ask(self, order: Struct) -> Any:
         self._send(order)
-        if not isinstance(reply := await self._replies.get(), Opened | Loaded):
-            raise ModelError(
-                reply.message if reply else f"The worker {await asyncio.shield(self.ended)} while loading."
-            )
+        if (reply := await self._replies.get()) is None:
+            raise ModelError(f"The worker {await asyncio.shield(self.ended)} while loading.")
+        if isinstance(reply, messages.Refused):
+            raise (DamagedError if reply.damaged else ModelError)(reply.message)
         return reply
 
     def _begin(self, request: Submit | Call, deliver: Callable[[Any], None]) -> Cancel:
@@ -130,11 +138,13 @@ class ProcessWorker:
         if self._monitor:
             self._monitor.cancel()
         status = await self.process.wait()
+        self.close()  # what it started
+        self._group = None  # whose number may be given to another
         waiting, self._receivers = self._receivers, {}
         for deliver in waiting.values():
             deliver(EngineError("The model's worker ended before the reply did."))
         self._replies.put_nowait(None)
-        return self._verdict or (f"was ended by signal {-status}" if status < 0 else f"exited with status {status}")
+        return self._verdict or _fate(status)
 
     def _receive(self, message: Any) -> None:
         match message:
@@ -146,6 +156,10 @@ class ProcessWorker:
                 self._receivers.get(number, _ignore)(RequestError(text, field) if bad_request else EngineError(text))
             case Heartbeat(status):
                 self.status, self._silence = status, 0
+            case messages.Started(pid):
+                self.pid = pid
+                with suppress(OSError):  # it has ended already
+                    self._group = ProcessGroup(pid)
             case _:
                 self._replies.put_nowait(message)
 
@@ -158,6 +172,13 @@ class ProcessWorker:
             self._silence += _CHECK_SECONDS
         self._verdict = f"hung for {max(self._silence, self.status.step_seconds):.0f} s"
         self.close()
+
+
+def _fate(status: int) -> str:
+    """Windows's codes for a crash are known in hexadecimal."""
+    if status < 0:
+        return f"was ended by signal {-status}"
+    return f"exited with status {status:#x}" if status > 255 else f"exited with status {status}"
 
 
 def _ignore(_event: object) -> None:

@@ -22,13 +22,18 @@ class _Message(Struct, tag=True):
     pass
 
 
+class Started(_Message):
+    """The worker's first words. On Windows the process that the server starts may be a venv's launcher."""
+
+    pid: int
+
+
 class Open(_Message):
     """Answered by `Opened` or `Refused`."""
 
     version: Version
     settings: Settings
     ram: int  # the most that it could be given
-    verify: bool  # check the files' hashes
     log_level: int
     log_file: str | None
 
@@ -54,6 +59,7 @@ class Loaded(_Message):
 
 class Refused(_Message):
     message: str
+    damaged: bool = False
 
 
 class Submit(_Message):
@@ -99,7 +105,7 @@ class Heartbeat(_Message):
 
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=str)
 _DECODER = msgspec.msgpack.Decoder(
-    Open | Opened | Load | Loaded | Refused | Submit | Call | Abort | Token | Result | Failed | Heartbeat,
+    Started | Open | Opened | Load | Loaded | Refused | Submit | Call | Abort | Token | Result | Failed | Heartbeat,
     dec_hook=lambda kind, text: kind(text),
 )
 

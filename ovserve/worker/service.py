@@ -14,9 +14,8 @@ from msgspec import Struct
 from ovserve.backends.backend import Tensors
 from ovserve.backends.opening import open_backend
 from ovserve.engine.events import Event, Prompt, Sampled
-from ovserve.errors import ModelError, RequestError
+from ovserve.errors import DamagedError, ModelError, RequestError
 from ovserve.logs import start_logging
-from ovserve.repository.verification import verify
 from ovserve.worker import messages
 from ovserve.worker.messages import Abort, Call, Failed, Heartbeat, Loaded, Opened, Refused, Result, Submit, Token
 
@@ -32,11 +31,12 @@ class Service:
         self._prompt: Prompt | None = None
 
     def run(self) -> None:
+        self._send(messages.Started(os.getpid()))
         threading.Thread(target=self._listen, daemon=True).start()
         try:
             self._send(self._load())
         except (ModelError, OSError) as error:
-            return self._send(Refused(str(error)))
+            return self._send(Refused(str(error), isinstance(error, DamagedError)))
         while not (status := self._engine.status()).faulted:
             self._send(Heartbeat(status))
             with suppress(queue.Empty):
@@ -46,8 +46,6 @@ class Service:
     def _load(self) -> Loaded:
         order = self._orders.get()
         start_logging(order.log_level, order.log_file)
-        if order.verify:
-            verify(order.version)
         backend = open_backend(order.version, order.settings)
         self._send(Opened(backend.task, backend.text_folder, backend.needs(order.ram)))
         ram = self._orders.get().ram

@@ -1,6 +1,7 @@
 """Ends a load that hangs, or that takes too much memory, before the kernel has to choose a victim."""
 
 import asyncio
+import math
 import re
 import time
 from contextlib import suppress
@@ -9,9 +10,12 @@ from pathlib import Path
 import psutil
 
 from ovserve.errors import ModelError, UnavailableError, format_size
+from ovserve.graphs import posix
 from ovserve.placement.machine import available_memory
 
 _INTERVAL_SECONDS = 0.01
+# Finding a process's descendants means reading the whole table of processes.
+_CENSUS_SECONDS = 0.25
 # Some drivers' memory shows in no process, but it can't hide from the system's own count.
 _RESERVE_BYTES = 192 << 20
 _UNITS = {"": 1, "kB": 1 << 10, "KiB": 1 << 10, "MiB": 1 << 20}
@@ -20,10 +24,22 @@ _UNITS = {"": 1, "kB": 1 << 10, "KiB": 1 << 10, "MiB": 1 << 20}
 async def watch_load(pid: int, limit: int, hang_seconds: float) -> ModelError | None:
     """Returns when the load must be stopped, with the reason; or with none, when the process has gone."""
     with suppress(OSError, psutil.Error):
-        process, worked, working_at = psutil.Process(pid), 0.0, time.monotonic()
+        process, worked, working_at, counted_at = (
+            psutil.Process(pid),
+            set[tuple[int, float]](),
+            time.monotonic(),
+            -math.inf,
+        )
         while True:
             await asyncio.sleep(_INTERVAL_SECONDS)
-            if (used := held_memory(pid)) > limit:
+            if time.monotonic() - counted_at > _CENSUS_SECONDS:
+                descendants, counted_at = process.children(recursive=True), time.monotonic()
+            used, work = held_memory(pid), {_work_of(process)}
+            for descendant in descendants:
+                with suppress(OSError, psutil.Error):  # it has ended
+                    work.add(_work_of(descendant))
+                    used += held_memory(descendant.pid)
+            if used > limit:
                 return ModelError(
                     f"Loading was stopped at {format_size(used)}, over the limit of {format_size(limit)}."
                 )
@@ -31,8 +47,8 @@ async def watch_load(pid: int, limit: int, hang_seconds: float) -> ModelError | 
                 return UnavailableError(
                     f"Loading was stopped, as the machine had only {format_size(left)} of memory left."
                 )
-            if (seconds := sum(process.cpu_times()[:2])) > worked:
-                worked, working_at = seconds, time.monotonic()
+            if work != worked:
+                worked, working_at = work, time.monotonic()
             elif time.monotonic() - working_at > hang_seconds:
                 return ModelError(f"Loading was stopped, as it did no work for {hang_seconds:.0f} s.")
     return None
@@ -40,8 +56,10 @@ async def watch_load(pid: int, limit: int, hang_seconds: float) -> ModelError | 
 
 def held_memory(pid: int, proc: Path = Path("/proc")) -> int:
     """What a process holds in RAM that the kernel can't take back: its own pages, and its GPU buffers there."""
-    if not proc.is_dir():
-        return int(psutil.Process(pid).memory_info().rss)
+    if not posix.LINUX:
+        # Windows's working set includes mapped files, and its private bytes include pages that were never touched.
+        memory = psutil.Process(pid).memory_info()
+        return int(min(memory.rss, memory.private) if posix.WINDOWS else memory.rss)
     clients = {}
     for descriptor in (proc / str(pid) / "fdinfo").iterdir():
         with suppress(OSError):  # it has been closed
@@ -50,6 +68,10 @@ def held_memory(pid: int, proc: Path = Path("/proc")) -> int:
             if client := re.search(r"drm-client-id:\s*(\d+)", text):
                 clients[client[1]] = _total(r"drm-total-(?:system\d*|gtt)", text)
     return _total("Rss(?:Anon|Shmem)", (proc / str(pid) / "status").read_text()) + sum(clients.values())
+
+
+def _work_of(process: psutil.Process) -> tuple[int, float]:
+    return process.pid, sum(process.cpu_times()[:2])
 
 
 def _total(key: str, text: str) -> int:

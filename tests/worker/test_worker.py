@@ -25,7 +25,7 @@ def load(version, limit=8 << 30, hang_seconds=120, *, opened=True):
         worker = await ProcessWorker.start(hang_seconds)
         try:
             if opened:
-                await worker.open(version, Settings("CPU"), limit, verify=False)
+                await worker.open(version, Settings("CPU"), limit)
             await worker.load(limit, limit)
             return Path(f"/proc/{worker.process.pid}/status").read_text().split()
         finally:
