@@ -57,9 +57,9 @@ async def watch_load(pid: int, limit: int, hang_seconds: float) -> ModelError | 
 def held_memory(pid: int, proc: Path = Path("/proc")) -> int:
     """What a process holds in RAM that the kernel can't take back: its own pages, and its GPU buffers there."""
     if not posix.LINUX:
-        # Windows's working set includes mapped files, and its private bytes include pages that were never touched.
+        # Windows's working set includes mapped files, and its private bytes (`vms`) include pages never touched.
         memory = psutil.Process(pid).memory_info()
-        return int(min(memory.rss, memory.private) if posix.WINDOWS else memory.rss)
+        return int(min(memory.rss, memory.vms) if posix.WINDOWS else memory.rss)
     clients = {}
     for descriptor in (proc / str(pid) / "fdinfo").iterdir():
         with suppress(OSError):  # it has been closed
