@@ -25,7 +25,7 @@ def reshape(x: ov.Output, *shape: int) -> ov.Output:
 
 
 def split(x: ov.Output, *widths: int) -> list[ov.Output]:
-    return ops.variadic_split(x, np.int64(-1), ints(*widths)).outputs()
+    return ops.variadic_split(x, np.int64(len(x.partial_shape) - 1), ints(*widths)).outputs()
 
 
 def width(x: ov.Output) -> int:
@@ -38,6 +38,9 @@ def swish(x: ov.Output) -> ov.Output:
 
 
 class GraphForm(ABC):
+    # The axes of an activation that lie between its tokens and its width.
+    _middle: tuple[int, ...] = ()
+
     def __init__(self, architecture: Architecture) -> None:
         self._model = architecture
         self._inputs: dict[str, ov.op.Parameter] = {}
@@ -52,10 +55,10 @@ class GraphForm(ABC):
 
     @property
     def embedded(self) -> ov.Output:
-        return self.input("embedded", [-1, self._model.hidden])
+        return self.input("embedded", [-1, *self._middle, self._model.hidden])
 
     def hidden(self) -> ov.Output:
-        return self.input("hidden", [-1, self._model.hidden])
+        return self.input("hidden", [-1, *self._middle, self._model.hidden])
 
     def finish(self, name: str, **outputs: ov.Output) -> ov.Model:
         outputs |= self._outputs
@@ -68,8 +71,7 @@ class GraphForm(ABC):
         return (product if residual is None else ops.add(residual, product)).output(0)
 
     def experts(self, x: ov.Output, logits: ov.Output, weights: ExpertWeights, residual: ov.Output) -> ov.Output:
-        mixture, chosen, probabilities = self._choose(logits)
-        return ops.add(residual, self._mix_experts(x, probabilities, mixture, chosen, weights)).output(0)
+        return ops.add(residual, self._mix_experts(x, logits, weights)).output(0)
 
     def route(self, logits: ov.Output) -> tuple[ov.Output, ov.Output]:
         """The weights of each token's experts, and their numbers."""
@@ -95,20 +97,21 @@ class GraphForm(ABC):
 
     def rms_norm(self, x: ov.Output, gain: Tensor) -> ov.Output:
         size, whole = gain.size, width(x)
-        heads = x if size == whole else reshape(x, 0, whole // size, size)
+        heads = x if size == whole else self._shaped(x, whole // size, size)
         mean_square = ops.reduce_mean(ops.power(heads, f32(2)), ints(-1), True)
         scale = ops.power(ops.sqrt(ops.add(mean_square, f32(self._model.epsilon))), f32(-1))
-        normalised = ops.multiply(self.constant(gain), ops.multiply(heads, scale)).output(0)
-        return normalised if size == whole else reshape(normalised, 0, whole)
+        normalised = ops.multiply(ops.multiply(heads, scale), self.constant(gain)).output(0)
+        return normalised if size == whole else self._shaped(normalised, whole)
 
     def rotate(self, x: ov.Output) -> ov.Output:
+        """As transformers writes it, which OpenVINO fuses into one op."""
         size, pairs = self._model.attention.size, len(self._model.attention.frequencies)
-        cos, sin = (reshape(self.input(name, [-1, pairs]), 0, 1, pairs) for name in ("cos", "sin"))
-        widths = [count for count in (pairs, pairs, size - 2 * pairs) if count]
-        low, high, *unturned = split(reshape(x, 0, width(x) // size, size), *widths)
-        turned_low = ops.subtract(ops.multiply(low, cos), ops.multiply(high, sin))
-        turned_high = ops.add(ops.multiply(high, cos), ops.multiply(low, sin))
-        return reshape(ops.concat([turned_low, turned_high, *unturned], -1), 0, width(x))
+        heads = reshape(x, 0, width(x) // size, 1, size)
+        turning, *still = split(heads, 2 * pairs, size - 2 * pairs) if size > 2 * pairs else [heads]
+        low, high = split(turning, pairs, pairs)
+        across = ops.concat([ops.multiply(high, f32(-1)), low], -1)
+        turned = ops.add(ops.multiply(turning, self._angles("cos")), ops.multiply(across, self._angles("sin")))
+        return self._shaped(ops.concat([turned, *still], -1) if still else turned, width(x))
 
     def gate(self, x: ov.Output, gates: ov.Output, *, silu: bool) -> ov.Output:
         return ops.multiply(swish(gates) if silu else ops.sigmoid(gates), x).output(0)
@@ -121,25 +124,28 @@ class GraphForm(ABC):
         mixed = swish(self._convolve(qkv, self.constant(weights.convolution), shape, layer))
         queries, keys, values = split(mixed, shape.key_width, shape.key_width, shape.value_width)
         rate = ops.softplus(ops.add(a, self.constant(weights.decay_bias)))
+        log_decay = ops.multiply(rate, self.constant(weights.decay_rate))
         outputs = self._delta_rule(
             reshape(queries, 0, shape.key_heads, shape.key_size),
             reshape(keys, 0, shape.key_heads, shape.key_size),
             reshape(values, 0, shape.value_heads, shape.value_size),
-            ops.multiply(rate, self.constant(weights.decay_rate)).output(0),
-            ops.sigmoid(b).output(0),
+            reshape(log_decay, 0, shape.value_heads),
+            reshape(ops.sigmoid(b), 0, shape.value_heads),
             shape,
             layer,
         )
-        return self.gate(self.rms_norm(reshape(outputs, 0, shape.value_width), weights.gain), z, silu=True)
+        return self.gate(self.rms_norm(self._shaped(outputs, shape.value_width), weights.gain), z, silu=True)
 
-    def _mix_experts(
-        self, x: ov.Output, probabilities: ov.Node, mixture: ov.Output, chosen: ov.Output, weights: ExpertWeights
-    ) -> ov.Node:
+    def _shaped(self, x: ov.Output | ov.Node, *shape: int) -> ov.Output:
+        """An activation that has this shape for each token."""
+        return reshape(x, -1, *self._middle, *shape)
+
+    def _mix_experts(self, x: ov.Output, logits: ov.Output, weights: ExpertWeights) -> ov.Output:
         """Every expert on every token: the pattern that OpenVINO fuses into a product of the chosen ones alone.
 
         A GPU without matrix engines doesn't fuse it, and decompresses all the experts when it compiles.
         """
-        count, hidden = probabilities.output(0).partial_shape[1].get_length(), width(x)
+        (mixture, chosen, probabilities), count, hidden = self._choose(logits), width(logits), width(x)
 
         def product(inputs: ov.Node, matrix: Matrix) -> ov.Node:
             return self._product(inputs, matrix, (count, matrix.rows // count))
@@ -151,7 +157,7 @@ class GraphForm(ABC):
         spread = ops.transpose(ops.scatter_elements_update(zeros, chosen, mixture, np.int32(1)), ints(1, 0))
         spread = ops.unsqueeze(ops.reshape(spread, ints(count, -1, 1), False), ints(-1))
         weighted = ops.multiply(ops.reshape(results, ints(count, -1, 1, hidden), False), spread)
-        return ops.reshape(ops.reduce_sum(weighted, ints(0), False), ints(-1, hidden), False)
+        return self._shaped(ops.reduce_sum(weighted, ints(0), False), hidden)
 
     def _product(self, x: ov.Output, matrix: Matrix, rows: tuple[int, ...]) -> ov.Node:
         if matrix.input_scales:
@@ -176,6 +182,10 @@ class GraphForm(ABC):
 
     @abstractmethod
     def constant(self, tensor: Tensor) -> ov.Output: ...
+
+    @abstractmethod
+    def _angles(self, name: str) -> ov.Output:
+        """The cosines or the sines for both halves of a head: [tokens, 1, 1, 2 x pairs]."""
 
     @abstractmethod
     def attention(self, queries: ov.Output, keys: ov.Output, values: ov.Output, layer: int) -> ov.Output: ...

@@ -12,6 +12,7 @@ import numpy as np
 
 from ovserve.graphs.architecture import Architecture, DeltaNet
 from ovserve.graphs.forms.form import ExpertWeights
+from ovserve.graphs.forms.fused_experts import regrouped
 from ovserve.graphs.forms.graph import L2_EPSILON, GraphForm, ints, reshape, swish, width
 from ovserve.graphs.runtime import ops, ov
 from ovserve.graphs.weights import Matrix, Tensor
@@ -35,6 +36,10 @@ def _neutral(element: ov.Type, shape: tuple[int, ...]) -> ov.Output:
     return ov.op.Constant(element, ov.Shape(shape), [] if shape else [0]).output(0)
 
 
+def _flat(x: ov.Output) -> ov.Output:
+    return reshape(x, -1, width(x))
+
+
 @cache
 def _plugin_ops() -> ov.utils.node_factory.NodeFactory:
     """The recurrent ops are in no opset, but the CPU plugin exports them as extensions."""
@@ -44,6 +49,9 @@ def _plugin_ops() -> ov.utils.node_factory.NodeFactory:
 
 
 class PagedForm(GraphForm):
+    # As in optimum-intel's exports, which are all that Intel tests. On [tokens, width] the GPU's products go wrong.
+    _middle = (1,)
+
     def __init__(self, architecture: Architecture, *, gather_experts: bool = False) -> None:
         """The graph borrows the weights' memory, so `borrowed` must outlive it and whatever is compiled from it."""
         super().__init__(architecture)
@@ -66,9 +74,7 @@ class PagedForm(GraphForm):
         shape = self._model.attention
         node = ov.op._PagedAttentionExtension(
             [
-                queries,
-                keys,
-                values,
+                *map(_flat, (queries, keys, values)),
                 *(self.input(f"{kind}.{layer}", [-1] * 4, ov.Type.dynamic) for kind in KV_CACHES),
                 *map(self._indices, ("past", "begins", "blocks", "block_begins")),
                 ops.constant(np.float32(shape.size**-0.5)).output(0),
@@ -81,7 +87,10 @@ class PagedForm(GraphForm):
         for kind in "kv":
             node.get_rt_info()[f"num_{kind}_heads"] = shape.key_heads
             node.get_rt_info()[f"{kind}_head_size"] = shape.size
-        return node.output(0)
+        return self._shaped(node.output(0), width(queries))
+
+    def _angles(self, name: str) -> ov.Output:
+        return self.input(name, [-1, 1, 1, 2 * len(self._model.attention.frequencies)])
 
     def _decompressed(self, matrix: Matrix, *rows: int) -> ov.Node:
         # Routers and gates go in as float32, which a GPU without float16 arithmetic can't convert them to.
@@ -89,16 +98,21 @@ class PagedForm(GraphForm):
             matrix = Matrix(replace(matrix.values, element="f32", data=matrix.decompress()))
         return super()._decompressed(matrix, *rows)
 
-    def _mix_experts(
-        self, x: ov.Output, probabilities: ov.Node, mixture: ov.Output, chosen: ov.Output, weights: ExpertWeights
-    ) -> ov.Node:
-        """The gather form takes the chosen experts from a 2-D table, which stays compressed on any GPU.
+    def _mix_experts(self, x: ov.Output, logits: ov.Output, weights: ExpertWeights) -> ov.Output:
+        if self._gather_experts:
+            return self._gather(x, _flat(logits), weights)
+        # The router fuses only as a product of [tokens, width], so that is how it is taken again.
+        inputs, router = logits.get_node().input_values()
+        logits = ops.matmul(_flat(inputs), router, False, True).output(0)
+        return super()._mix_experts(x, logits, regrouped(weights, width(logits)))
+
+    def _gather(self, x: ov.Output, logits: ov.Output, weights: ExpertWeights) -> ov.Output:
+        """Takes the chosen experts from a 2-D table, which stays compressed on any GPU.
 
         It decompresses them for each token, so its scratch memory grows with the tokens in a step.
         """
-        if not self._gather_experts:
-            return super()._mix_experts(x, probabilities, mixture, chosen, weights)
-        count, top = probabilities.output(0).partial_shape[1].get_length(), width(chosen)
+        mixture, chosen = self.route(logits)
+        count, top = width(logits), width(chosen)
         indices, axis = reshape(chosen, -1), np.int64(0)
 
         def product(inputs: ov.Node, matrix: Matrix) -> ov.Node:
@@ -107,12 +121,13 @@ class PagedForm(GraphForm):
 
         tokens = reshape(x, 0, 1, 1, width(x))
         results = product(ops.multiply(swish(product(tokens, weights.gate)), product(tokens, weights.up)), weights.down)
-        return ops.reduce_sum(ops.multiply(results, reshape(mixture, 0, top, 1, 1)), ints(1, 2), False)
+        return ops.reduce_sum(ops.multiply(results, reshape(mixture, 0, top, 1, 1)), ints(1), False).output(0)
 
     def _convolve(self, x: ov.Output, weights: ov.Output, shape: DeltaNet, layer: int) -> ov.Output:
         table = self.input(f"{STATE_TABLES[0]}.{layer}", [-1, shape.channels, shape.taps], ov.Type.dynamic)
         no_bias = ops.constant(np.zeros(width(x), np.float32))
-        return _plugin_ops().create("PagedCausalConv1D", [x, table, weights, no_bias, *self._rows()], {}).output(0)
+        inputs = [_flat(x), table, weights, no_bias, *self._rows()]
+        return self._shaped(_plugin_ops().create("PagedCausalConv1D", inputs, {}), shape.channels)
 
     def _delta_rule(
         self,

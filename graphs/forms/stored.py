@@ -48,6 +48,10 @@ class StoredForm(GraphForm):
         mixed = ops.matmul(ops.softmax(masked, -1), all_values, False, False)
         return reshape(ops.transpose(mixed, ints(2, 0, 1, 3)), 0, width(queries))
 
+    def _angles(self, name: str) -> ov.Output:
+        half = self.input(name, [-1, len(self._model.attention.frequencies)])
+        return reshape(ops.concat([half, half], -1), 0, 1, 1, 2 * width(half))
+
     def _convolve(self, x: ov.Output, weights: ov.Output, shape: DeltaNet, layer: int) -> ov.Output:
         window = ops.concat([self.input(f"window.{layer}", [shape.taps - 1, shape.channels]), x], 0)
         newest = ops.slice(window, ints(1 - shape.taps), ints(np.iinfo(np.int64).max), ints(1), ints(0))

@@ -47,19 +47,20 @@ class PagedSegment:
 
     def forward(self, batch: Batch, hidden: np.ndarray) -> tuple[np.ndarray, ...]:
         lengths = batch.past + np.diff(batch.begins)
-        arrays = vars(batch) | {"hidden": hidden, "longest": np.array(lengths.max(), np.int32)}
+        arrays = vars(batch) | {"hidden": hidden[:, None], "longest": np.array(lengths.max(), np.int32)}
         arrays["blocks"], arrays["block_begins"] = split_blocks(batch, lengths, self._target.block_tokens)
-        arrays["cos"], arrays["sin"] = self._model.attention.angles(batch.positions)
+        angles = self._model.attention.angles(batch.positions)
+        arrays["cos"], arrays["sin"] = (np.tile(half, 2)[:, None, None] for half in angles)
         inputs = {name: ov.Tensor(array) for name, array in arrays.items()}
         *inner, last = self._requests
         # Between stages the hidden state stays on the device, in two tensors that take turns.
-        carriers = [self._target.tensor(ov.Type.f32, *hidden.shape) for _ in inner[:2]]
+        carriers = [self._target.tensor(ov.Type.f32, *arrays["hidden"].shape) for _ in inner[:2]]
         for index, request in enumerate(inner):
             request.run(inputs, carriers[index % 2])
             inputs["hidden"] = carriers[index % 2]
         if self._has_head and not len(batch.picked):
             return hidden[:0], np.empty((0, self._model.vocabulary), np.float32)
-        return tuple(tensor.data for tensor in last.run(inputs).output_tensors)
+        return tuple(tensor.data[:, 0] for tensor in last.run(inputs).output_tensors)
 
     def rearrange(self, copies: list[tuple[int, int]], blocks: list[int], rows: list[int]) -> None:
         keys_and_values = [cache for cache in self._caches if cache.part in TOKEN_PARTS]

@@ -11,11 +11,9 @@ from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.batch import BLOCK_TOKENS
 from ovserve.graphs.decoder import FREQUENT_TOKENS, MTP
 from ovserve.graphs.families import read_architecture
+from ovserve.graphs.forms.fused_experts import is_fusable
 from ovserve.graphs.stages import MtpStage, Stage, split_layers, stages_of
 from ovserve.graphs.weights import Matrix, Weights
-
-# The smallest group that the GPU's fused experts take.
-_FUSED_GROUP = 64
 
 
 @dataclass(frozen=True)
@@ -97,7 +95,7 @@ def _measure_stage(model: Architecture, stage: Stage, weights: Weights) -> Stage
         dense=sum(every) - sum(routed),
         experts=sum(routed),
         largest=max(every),
-        fusable=all(matrix.bits == 4 and matrix.columns // matrix.groups >= _FUSED_GROUP for matrix in experts),
+        fusable=is_fusable(experts),
         attention_layers=mixers.count("full_attention"),
         delta_layers=mixers.count("linear_attention"),
     )
