@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 from ovserve.converters.compression import CompressedWeights
 from ovserve.converters.eager import EagerOperations
+from ovserve.converters.held_files import delete_file
 from ovserve.converters.manifest import TOKENIZER_JSON
 from ovserve.converters.rounding import Importance
 from ovserve.converters.writer import Put
@@ -40,11 +41,11 @@ class Calibration:
             form.embedded = np.roll(self._embedded(), -1, axis=0)
         # The state is kept on disk, so that an interrupted pull resumes with the same.
         np.save(self._saved(place), next(iter(stage.build(self._model, form, form, hidden).values())))
-        self._saved(place - 2).unlink(missing_ok=True)
+        delete_file(self._saved(place - 2))
 
     def clean_up(self) -> None:
         for place in range(len(self._stages)):
-            self._saved(place).unlink(missing_ok=True)
+            delete_file(self._saved(place))
 
     def _saved(self, place: int) -> Path:
         return self._folder / f"calibration{place}.npy"
@@ -68,29 +69,31 @@ class _Form:
         self.matrix = weights.matrix
 
     def floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        ((outline, data),) = self._weights.contents(self._weights.floats(name, shape))
+        ((outline, data),) = self._weights.contents([self._weights.floats(name, shape)])
         self._put(outline, data)
         return Tensor(name, outline.element, shape, data)
 
     def linear(self, x: np.ndarray, matrix: Matrix, residual: np.ndarray | None) -> np.ndarray:
         # Nothing comes after the scores of the vocabulary.
         product = np.empty((len(x), 0 if matrix.values.name == "head" else matrix.rows), np.float32)
-        for first, rows in self._written(matrix, Importance(x) if matrix.input_scales else None):
+        first, importance = 0, Importance(x) if matrix.input_scales else None
+        for rows in self._written([matrix], partial(importance.round, groups=matrix.groups) if importance else None):
             if product.size:
                 product[:, first : first + len(rows)] = x @ rows.T
+            first += len(rows)
+        if importance and matrix.input_scales:
+            self._put(matrix.input_scales, importance.input_scales)
         return product if residual is None else residual + product
 
     def experts(self, x: np.ndarray, logits: np.ndarray, weights: ExpertWeights, residual: np.ndarray) -> np.ndarray:
         """An expert sees too few tokens to be calibrated, so it is rounded plainly."""
         mixture, chosen = self._operations.run("route", logits)
-        tokens = [np.nonzero(chosen == expert) for expert in range(logits.shape[1])]
-        inputs = [x[own] for own, _ in tokens]
-        gates, values = self._each_expert(inputs, weights.gate), self._each_expert(inputs, weights.up)
-        gated = self._operations.run("gate", np.concatenate(values), np.concatenate(gates), silu=True)[0]
-        total = residual.copy()
-        results = self._each_expert(np.split(gated, np.cumsum(list(map(len, inputs)))[:-1]), weights.down)
-        for choices, result in zip(tokens, results, strict=True):
-            total[choices[0]] += mixture[choices][:, None] * result
+        total, rows = residual.copy(), self._written([weights.gate, weights.up, weights.down])
+        for expert, (gate, up, down) in enumerate(zip(rows, rows, rows, strict=True)):
+            tokens, ranks = np.nonzero(chosen == expert)
+            half = x[tokens] @ gate.T / 2
+            gated = half * (1 + np.tanh(half)) * (x[tokens] @ up.T)  # SiLU, in a form that can't overflow
+            total[tokens] += mixture[tokens, ranks, None] * (gated @ down.T)
         return total
 
     def cleared(self, residual: np.ndarray) -> None:
@@ -103,22 +106,11 @@ class _Form:
         """The operations that have no matrix."""
         return lambda *arguments, **options: self._operations.run(operation, *arguments, **options)[0]
 
-    def _each_expert(self, inputs: list[np.ndarray], matrix: Matrix) -> list[np.ndarray]:
-        each = matrix.rows // len(inputs)
-        outputs = [np.empty((len(own), each), np.float32) for own in inputs]
-        for first, rows in self._written(matrix, None):
-            for expert in range(first // each, -(-(first + len(rows)) // each)):
-                own = rows[max(0, expert * each - first) : (expert + 1) * each - first]
-                outputs[expert][:, max(0, first - expert * each) :][:, : len(own)] = inputs[expert] @ own.T
-        return outputs
-
-    def _written(self, matrix: Matrix, importance: Importance | None) -> Iterator[tuple[int, np.ndarray]]:
-        """Each slice of the checkpoint's rows, after the number of its first."""
-        first, compress = 0, partial(importance.round, groups=matrix.groups) if importance else None
-        for rows, parts in self._weights.slices(matrix, compress):
+    def _written(
+        self, matrices: list[Matrix], compress: Callable[[np.ndarray], tuple[np.ndarray, ...]] | None = None
+    ) -> Iterator[np.ndarray]:
+        """Each slice of the checkpoint's rows."""
+        for rows, parts in self._weights.slices(matrices, compress):
             for tensor, piece in parts:
                 self._put(tensor, piece)
-            yield first, rows
-            first += len(rows)
-        if importance and matrix.input_scales:
-            self._put(matrix.input_scales, importance.input_scales)
+            yield rows

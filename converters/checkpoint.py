@@ -1,103 +1,135 @@
 """Reads a checkpoint by the names that the decoder uses."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain
 
 import numpy as np
+from msgspec import structs
 
-from ovserve.converters.layout import GATED_HALVES, gated_rows
+from ovserve.converters.formats import MLX, fp8_block
+from ovserve.converters.layout import GATED_HALVES, gated_rows, is_routed
 from ovserve.converters.manifest import CONFIG
+from ovserve.converters.prefetch import Span
 from ovserve.converters.readahead import read_ahead, slices
+from ovserve.converters.roots import account_for, find_roots
 from ovserve.converters.shards import Shards
 from ovserve.converters.source import Source
 from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.errors import ModelError
+from ovserve.graphs.weights import Matrix, Tensor
 
-_ROOTS = ("model.language_model.", "model.", "")
-_VISION_ROOTS, _VISION = ("model.visual.", "visual."), "vision."
-_FC = "mtp.fc.weight"  # of the embedding and the hidden state, side by side
+_VISION, _MTP = "vision.", "mtp."
+_DECODED_AT_ONCE = 3
 
 # A tensor, its shape, and some of its rows.
 _Piece = tuple[str, tuple[int, ...], range]
 
 
 class Checkpoint:
-    def __init__(self, source: Source, architecture: Architecture) -> None:
-        self._model = architecture
-        self._shards = Shards(source, _fp8_block(source))
-        self._root = next((root for root in _ROOTS if f"{root}embed_tokens.weight" in self._shards), "model.")
-        self._vision_root = next((root for root in _VISION_ROOTS if f"{root}pos_embed.weight" in self._shards), None)
+    def __init__(self, source: Source, declared: Architecture) -> None:
+        self._name, self._shards = source.name, Shards(source, fp8_block(source.read_json(CONFIG)))
+        if self._shards.saved_by_mlx and (declared.delta_net or declared.experts):  # which it lays out in its own way
+            raise ModelError(f"{source.name} {MLX}.")
+        self._roots = roots = find_roots(self._shards.keys, source.name)
+        self._embeddings = roots.embeddings
+        if declared.tied and roots.head and roots.embeddings not in self._shards.keys:
+            self._embeddings = roots.head  # a saver may keep either of a tied pair
+        # The tensors decide. A fine-tune may drop the tower or the MTP head, or train a head that its config ties.
+        self.model = structs.replace(
+            declared,
+            tied=declared.tied and roots.head in (None, self._embeddings),
+            vision=None if roots.vision is None else declared.vision,
+            has_mtp=declared.has_mtp and roots.mtp is not None,
+        )
 
-    @property
-    def has_vision(self) -> bool:
-        """A fine-tune may keep the tower's config and drop its weights."""
-        return self._vision_root is not None
-
-    @property
-    def has_mtp(self) -> bool:
-        return self._model.has_mtp and _FC in self._shards
-
-    def check_matrix(self, name: str, rows: int, columns: int) -> None:
-        for key, shape, _ in self._pieces(name, rows, columns):
+    def check_matrix(self, matrix: Matrix) -> None:
+        for key, shape, _ in self._pieces(matrix):
             self._shards.check(key, shape)
 
-    def matrix_slices(self, name: str, rows: int, columns: int) -> Iterator[np.ndarray]:
-        """A matrix in float32, some rows at a time."""
-        pieces = self._pieces(name, rows, columns)
-        parts = ((key, shape, part) for key, shape, span in pieces for part in slices(span, columns))
-        first = columns * (name == "mtp.fc_hidden")
-        return read_ahead(lambda piece: self._shards.read(*piece)[:, first : first + columns], parts)
+    def check_floats(self, tensor: Tensor) -> None:
+        self._shards.check(*self._vector(tensor)[:2])
 
-    def floats(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    def check_the_rest(self) -> None:
+        """After every weight of the model has been checked."""
+        roots, used = self._roots, self._shards.checked
+        blocks = [f"{roots.text}layers.{index}." for index in range(len(self.model.layers))]
+        blocks += [key.removesuffix("weight") for key in (self._embeddings, roots.norm, roots.head) if key]
+        blocks += [roots.vision] if roots.vision and self.model.vision else []
+        account_for(self._shards.keys - used, tuple(blocks), self._name)
+
+    def matrix_slices(self, *matrices: Matrix) -> Iterator[tuple[Matrix, np.ndarray]]:
+        """Some rows at a time, in float32. The matrices of routed experts take turns, with one expert's rows each."""
+
+        def decode(part: tuple[Matrix, _Piece]) -> tuple[Matrix, np.ndarray]:
+            matrix, piece = part
+            first = matrix.columns * (matrix.values.name == "mtp.fc_hidden")
+            return matrix, self._shards.read(*piece)[:, first : first + matrix.columns]
+
+        return read_ahead(decode, self._in_turn(matrices), _DECODED_AT_ONCE)
+
+    def floats(self, tensor: Tensor) -> np.ndarray:
+        key, shape, finish = self._vector(tensor)
+        return finish(self._shards.read(key, shape))
+
+    def matrix_spans(self, *matrices: Matrix) -> list[Span]:
+        return [span for _, piece in self._in_turn(matrices) for span in self._shards.spans(*piece)]
+
+    def floats_spans(self, tensor: Tensor) -> list[Span]:
+        return self._shards.spans(*self._vector(tensor)[:2])
+
+    def _in_turn(self, matrices: tuple[Matrix, ...]) -> Iterator[tuple[Matrix, _Piece]]:
+        def sliced(matrix: Matrix) -> Iterator[tuple[Matrix, _Piece]]:
+            for key, shape, span in self._pieces(matrix):
+                for rows in [span] if is_routed(matrix.values.name) else slices(span, matrix.columns):
+                    yield matrix, (key, shape, rows)
+
+        return chain.from_iterable(zip(*map(sliced, matrices), strict=True))
+
+    def _vector(self, tensor: Tensor) -> tuple[str, tuple[int, ...], Callable[[np.ndarray], np.ndarray]]:
+        """A small weight's key and stored shape, and what makes it of the stored values."""
+        name, shape, model = tensor.name, tensor.shape, self.model
         block, _, leaf = name.rpartition(".")
-        if name.startswith(_VISION):
-            return self._shards.read(self._key(name), shape)
         attention, _, projection = block.rpartition(".")
         if leaf == "decay_rate":
-            return -np.exp(self._shards.read(f"{self._root}{block}.A_log", shape))
-        if leaf == "bias" and self._model.attention.gated and projection in GATED_HALVES:
-            both = self._shards.read(f"{self._root}{attention}.q_proj.bias", (2 * shape[0],))
-            return both[np.concatenate(gated_rows(self._model, projection))]
+            return self._rooted(f"{block}.A_log"), shape, lambda values: -np.exp(values)
+        if leaf == "bias" and model.attention.gated and projection in GATED_HALVES:
+            rows = np.concatenate(gated_rows(model, projection))
+            return self._rooted(f"{attention}.q_proj.bias"), (2 * shape[0],), lambda both: both[rows]
         if leaf.endswith("bias"):
-            return self._shards.read(self._root + name, shape)
-        values = self._shards.read(self._key(name), shape)
-        # DeltaNet's own norm is the one that is never zero-centred.
-        centred = self._model.zero_centred_norms and "norm" in leaf and not block.endswith("linear_attn")
-        return values + 1 if centred else values
+            return self._rooted(name), shape, np.asarray
+        # DeltaNet's own norm and the tower's are never zero-centred.
+        plain = block.endswith("linear_attn") or name.startswith(_VISION)
+        centred = model.zero_centred_norms and "norm" in leaf and not plain
+        return self._key(name), shape, lambda values: values + 1 if centred else values
 
-    def _pieces(self, name: str, rows: int, columns: int) -> list[_Piece]:
+    def _pieces(self, matrix: Matrix) -> list[_Piece]:
+        name, rows, columns = matrix.values.name, matrix.rows, matrix.columns
         block, _, leaf = name.rpartition(".")
-        if name.startswith("mtp.fc_"):
-            return [(_FC, (rows, 2 * columns), range(rows))]
-        if self._model.attention.gated and leaf in GATED_HALVES:
-            return [(self._key(f"{block}.q_proj"), (2 * rows, columns), span) for span in gated_rows(self._model, leaf)]
-        if not (self._model.experts and block.endswith(".experts")):
+        if name.startswith("mtp.fc_"):  # of the embedding and the hidden state, side by side
+            return [(self._key("mtp.fc"), (rows, 2 * columns), range(rows))]
+        if self.model.attention.gated and leaf in GATED_HALVES:
+            return [(self._key(f"{block}.q_proj"), (2 * rows, columns), span) for span in gated_rows(self.model, leaf)]
+        if not (self.model.experts and is_routed(name)):
             return [(self._key(name), (rows, columns), range(rows))]
 
-        count, prefix = self._model.experts.count, self._root_of(block) + block
+        count, prefix = self.model.experts.count, self._rooted(block)
         each = rows // count
-        if f"{prefix}.down_proj" not in self._shards:
+        if f"{prefix}.down_proj" not in self._shards.keys:
             return [(f"{prefix}.{expert}.{leaf}.weight", (each, columns), range(each)) for expert in range(count)]
-        if leaf == "down_proj":
-            return [(f"{prefix}.down_proj", (count, each, columns), range(rows))]
         # Fused, each expert has its gate rows and then its up rows.
-        starts = range(each * (leaf == "up_proj"), 2 * rows, 2 * each)
-        return [(f"{prefix}.gate_up_proj", (count, 2 * each, columns), range(start, start + each)) for start in starts]
+        fused, height = ("down_proj", each) if leaf == "down_proj" else ("gate_up_proj", 2 * each)
+        starts = range(each * (leaf == "up_proj"), count * height, height)
+        return [(f"{prefix}.{fused}", (count, height, columns), range(start, start + each)) for start in starts]
 
-    def _root_of(self, name: str) -> str:
-        return "" if name.startswith("mtp.") else self._root
+    def _rooted(self, name: str) -> str:
+        for prefix, root in ((_VISION, self._roots.vision), (_MTP, self._roots.mtp)):
+            if name.startswith(prefix):
+                return f"{root}{name.removeprefix(prefix)}"
+        return self._roots.text + name
 
     def _key(self, name: str) -> str:
-        if name.startswith(_VISION):
-            return f"{self._vision_root}{name.removeprefix(_VISION)}{'' if name.endswith('.bias') else '.weight'}"
-        if name in ("head", "head_rows") and not self._model.tied:
-            return "lm_head.weight"
-        return f"{self._root_of(name)}{'embed_tokens' if name in ('embeddings', 'head') else name}.weight"
-
-
-def _fp8_block(source: Source) -> tuple[int, int] | None:
-    match source.read_json(CONFIG).get("quantization_config"):
-        case None:
-            return None
-        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
-            return rows, columns
-    raise ModelError("This checkpoint is already quantised; pull the BF16 or the official FP8 model instead.")
+        if name in ("head", "head_rows") and not self.model.tied:
+            return self._roots.head or "lm_head.weight"
+        if name in ("embeddings", "head"):
+            return self._embeddings
+        return self._roots.norm if name == "norm" else f"{self._rooted(name)}.weight"

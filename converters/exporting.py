@@ -9,7 +9,10 @@ from pathlib import Path
 import msgspec
 
 from ovserve.converters.adoption.weights import is_export
+from ovserve.converters.formats import foreign_quantisation
+from ovserve.converters.held_files import delete_folder
 from ovserve.converters.manifest import CONFIG, ORIGIN, Origin, Task
+from ovserve.converters.shard_files import check_weights
 from ovserve.converters.source import Source
 from ovserve.converters.tokenizer import last_words
 from ovserve.graphs.errors import ModelError
@@ -35,15 +38,20 @@ def export(source: Source, task: Task, precision: str | None, folder: Path) -> N
         # An encoder is small, and is bound by arithmetic rather than by reading its weights.
         precision = precision or ("int4" if task == "generation" else "fp16")
         arguments = ["--task", _optimum_task(source, task), "--weight-format", *_WEIGHT_FORMATS[precision]]
+        # transformers reads pickled weights that are on this disk already, but none is downloaded.
+        if not (source.is_local and any(file.startswith("pytorch_model") for file in source.files())):
+            check_weights(source)
         if not find_spec("optimum"):
             raise ModelError(f"{source.name} is converted by optimum-intel; install it with the extra ovserve[export].")
         files = source.fetch([*_DESCRIPTIONS, "model*.safetensors"], download)
         command = [sys.executable, "-P", "-m", __name__, "--model", str(files), *arguments, str(folder)]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+        if done.returncode and (verdict := foreign_quantisation(source.read_json(CONFIG))):
+            raise ModelError(f"{source.name} {verdict}.")
         if done.returncode:
             raise ModelError(f"optimum-intel can't convert {source.name}: {last_words(done.stderr, done.returncode)}.")
     _copy(files, [*_DESCRIPTIONS, "[0-9]_*/config.json"], folder)
-    shutil.rmtree(download, ignore_errors=True)
+    delete_folder(download)
     (folder / ORIGIN).write_bytes(
         msgspec.json.encode(Origin(source.name, source.revision, precision or "copied", task))
     )

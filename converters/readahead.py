@@ -1,30 +1,36 @@
-"""Overlaps reads, each of which waits a round trip when the source is a hub."""
+"""Overlaps work that waits: reads, each of which takes a round trip when the source is a hub."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Together these bound the memory of a conversion.
-SLICE_VALUES = 4 << 20
-_IN_FLIGHT = 8
+SLICE_VALUES = 4 << 20  # bounds the memory of a conversion
 
 
-def read_ahead(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def read_ahead(read: Callable[[T], R], items: Iterable[T], at_once: int) -> Iterator[R]:
     """`map`, with a few results on their way at once."""
-    pool, pending = ThreadPoolExecutor(_IN_FLIGHT), deque[Future[R]]()
+    pool, pending = ThreadPoolExecutor(at_once), deque[Future[R]]()
     try:
         for item in items:
             pending.append(pool.submit(read, item))
-            if len(pending) == _IN_FLIGHT:
-                yield pending.popleft().result()
+            if len(pending) == at_once:
+                yield awaited(pending.popleft())
         while pending:
-            yield pending.popleft().result()
+            yield awaited(pending.popleft())
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def awaited(future: Future[R]) -> R:
+    while not future.done():
+        with suppress(TimeoutError):
+            future.exception(timeout=1)  # on Windows, Ctrl+C doesn't end a wait
+    return future.result()
 
 
 def slices(rows: range, columns: int) -> list[range]:

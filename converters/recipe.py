@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from ovserve.converters.layout import is_routed
 from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.errors import ModelError
 from ovserve.graphs.weights import INPUT_SCALES, SCALES, Matrix, Tensor
@@ -54,7 +55,7 @@ class RecipeOutline:
             Tensor(name, f"i{bits}", (rows, columns)),
             Tensor(name + SCALES, "f16", (rows, columns // group)),
         )
-        calibrated = self._recipe.calibrated and bits == 4 and ".experts." not in name
+        calibrated = self._recipe.calibrated and bits == 4 and not is_routed(name)
         return Matrix(values, scales, None, Tensor(name + INPUT_SCALES, "f32", (1, columns)) if calibrated else None)
 
     def floats(self, name: str, shape: tuple[int, ...]) -> Tensor:

@@ -1,19 +1,23 @@
 """The tensors of a checkpoint's safetensors files, read a few rows at a time as float32."""
 
+import logging
 import math
+import re
 from dataclasses import dataclass
-from pathlib import PurePath
 
 import ml_dtypes
 import msgspec
 import numpy as np
 
+from ovserve.converters.prefetch import CONNECTIONS, Span
 from ovserve.converters.readahead import read_ahead
-from ovserve.converters.source import Source
+from ovserve.converters.shard_files import listed_safetensors, main_files, read_index
+from ovserve.converters.source import InterruptedPullError, Source
 from ovserve.graphs.errors import ModelError
 
-_INDEX = "model.safetensors.index.json"
-_SINGLE_FILE = "model.safetensors"
+logger = logging.getLogger(__name__)
+# What torch.compile, FSDP, activation checkpointing and PEFT put in the middle of a key
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.")
 _MAX_HEADER_BYTES = 100 << 20
 _DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F8_E4M3": np.uint8}
 _FP8_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
@@ -23,6 +27,7 @@ class _Entry(msgspec.Struct):
     dtype: str = ""
     shape: tuple[int, ...] = ()
     data_offsets: tuple[int, int] = (0, 0)
+    format: str = ""  # in the metadata
 
 
 @dataclass(frozen=True)
@@ -34,19 +39,23 @@ class _Place:
     shape: tuple[int, ...]
 
 
-def has_safetensors(source: Source) -> bool:
-    return source.has(_INDEX) or source.has(_SINGLE_FILE)
-
-
 class Shards:
     def __init__(self, source: Source, fp8_block: tuple[int, int] | None) -> None:
         """An FP8 checkpoint has one scale for each block of `fp8_block` rows and columns."""
         self._source, self._fp8_block = source, fp8_block
-        headers = read_ahead(self._read_header, self._file_names())
-        self._places = {key: place for header in headers for key, place in header.items()}
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._places
+        self._places: dict[str, _Place] = {}
+        self.keys, self.checked, self.saved_by_mlx = self._places.keys(), set[str](), False
+        index = read_index(source)
+        files, index = main_files(source, index), {_WRAPPERS.sub("", key): file for key, file in index.items()}
+        for header in read_ahead(self._read_header, files, CONNECTIONS):
+            for key, place in header.items():
+                if (other := self._places.get(key)) and index.get(key) not in (place.file, other.file):
+                    raise ModelError(f"{key} is in both {other.file} and {place.file} of {source.name}; delete one.")
+                if not other or index[key] == place.file:
+                    self._places[key] = place
+        for file in listed_safetensors(source):
+            if file not in files:
+                self._add_unlisted(file)
 
     def check(self, key: str, shape: tuple[int, ...]) -> _Place:
         if (place := self._places.get(key)) is None:
@@ -57,18 +66,26 @@ class Shards:
             raise ModelError(f"The tensor {key} is {place.dtype}, which is not supported.")
         if place.size != math.prod(shape) * np.dtype(_DTYPES[place.dtype]).itemsize:
             raise ModelError(f"{place.file} of {self._source.name} is truncated or damaged.")
+        self.checked.add(key)
+        if scales := self._scales(key, place):
+            self.check(*scales)
         return place
+
+    def spans(self, key: str, shape: tuple[int, ...], rows: range | None = None) -> list[Span]:
+        """What `read` reads."""
+        place = self.check(key, shape)
+        row_bytes = place.size // math.prod(shape[:-1])
+        start, length = (rows.start * row_bytes, len(rows) * row_bytes) if rows else (0, place.size)
+        scales = self._scales(key, place)
+        return [Span(place.file, place.offset + start, length), *(self.spans(*scales) if scales else [])]
 
     def read(self, key: str, shape: tuple[int, ...], rows: range | None = None) -> np.ndarray:
         """The whole tensor, or some rows of it with all but its last dimension counted as rows."""
         place, columns = self.check(key, shape), shape[-1]
-        wanted, dtype = rows or range(math.prod(shape[:-1])), np.dtype(_DTYPES[place.dtype])
-        row_bytes = columns * dtype.itemsize
-        data = self._source.read(place.file, place.offset + wanted.start * row_bytes, len(wanted) * row_bytes)
-        raw = np.frombuffer(data, dtype).reshape(-1, columns)
-        if self._fp8_block and place.dtype == "F8_E4M3":
-            height, width = self._fp8_block
-            scales = self.read(f"{key}_scale_inv", (math.ceil(shape[0] / height), math.ceil(columns / width)))
+        data = self._source.read(*self.spans(key, shape, rows)[0])
+        raw = np.frombuffer(data, _DTYPES[place.dtype]).reshape(-1, columns)
+        if self._fp8_block and (named := self._scales(key, place)):
+            (height, width), scales, wanted = self._fp8_block, self.read(*named), rows or range(len(raw))
             values = _FP8_VALUES[raw] * np.repeat(scales[np.array(wanted) // height], width, axis=1)[:, :columns]
         else:
             values = raw.astype(np.float32)
@@ -76,17 +93,23 @@ class Shards:
             raise ModelError(f"The tensor {key} holds NaN or infinity.")
         return values if rows else values.reshape(shape)
 
-    def _file_names(self) -> list[str]:
-        index = self._source.read_json(_INDEX, optional=True)
-        if not index:
-            if not self._source.has(_SINGLE_FILE):
-                raise ModelError(f"{self._source.name} has no safetensors weights, and is no OpenVINO export.")
-            return [_SINGLE_FILE]
-        weight_map = index.get("weight_map")
-        names = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
-        if not names or any(PurePath(name).name != name for name in names):
-            raise ModelError(f"{_INDEX} of {self._source.name} must map tensors to files beside it.")
-        return names
+    def _scales(self, key: str, place: _Place) -> tuple[str, tuple[int, ...]] | None:
+        if not self._fp8_block or place.dtype != "F8_E4M3":
+            return None
+        blocks = (math.ceil(size / block) for size, block in zip(place.shape, self._fp8_block, strict=True))
+        return f"{key}_scale_inv", tuple(blocks)
+
+    def _add_unlisted(self, file: str) -> None:
+        """A head or a tower is often added in a file of its own, which no index names."""
+        try:
+            header = self._read_header(file)
+        except InterruptedPullError:
+            raise
+        except ModelError as error:
+            return logger.warning("%s It is left out, as no index names it.", error)
+        if not self.keys.isdisjoint(header):
+            return logger.warning("%s of %s repeats other files' tensors, so it is left out.", file, self._source.name)
+        return self._places.update(header)
 
     def _read_header(self, file: str) -> dict[str, _Place]:
         length = min(int.from_bytes(self._source.read(file, 0, 8), "little"), _MAX_HEADER_BYTES)
@@ -96,8 +119,10 @@ class Shards:
             raise ModelError(f"{file} of {self._source.name} is truncated or damaged.") from error
         places = {}
         for key, entry in entries.items():
-            if entry and key != "__metadata__":
+            if entry and key == "__metadata__":
+                self.saved_by_mlx |= entry.format == "mlx"
+            elif entry:
                 begin, end = (8 + length + offset for offset in entry.data_offsets)
-                self._source.require(file, end)
-                places[key] = _Place(file, begin, end - begin, entry.dtype, entry.shape)
+                places[_WRAPPERS.sub("", key)] = _Place(file, begin, end - begin, entry.dtype, entry.shape)
+        self._source.require(file, max((place.offset + place.size for place in places.values()), default=0))
         return places

@@ -4,17 +4,27 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
+from ovserve.converters.formats import GGUF, LFS_POINTER, foreign_file, foreign_format, is_lfs_pointer
+from ovserve.converters.manifest import CONFIG
+from ovserve.converters.prefetch import Prefetcher, Span
 from ovserve.graphs.errors import ModelError
 
 _MODEL_FILES = (".json", ".jinja", ".safetensors", ".xml", ".bin", ".onnx", "data")
+_MAIN = "main"
+_HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
 _HUB_URL = re.compile(
     r"(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://)(?P<id>[\w.-]+(?:/(?!tree/|blob/|resolve/)[\w.-]+)?)"
-    r"(?:/(?:tree|blob|resolve)/(?P<revision>[^/?#]+)[^?#]*)?/?(?:[?#].*)?",
+    r"(?:/(?:tree|blob|resolve|commit)/(?P<revision>refs/pr/\d+|[^/?#]+)[^?#]*)?/?(?:[?#].*)?",
     re.IGNORECASE,
 )
+# As in org/model-GGUF:Q4_K_M, which is how llama.cpp and Ollama name a file on the hub.
+_GGUF_TAG = re.compile(r"gguf:[\w.-]+$|:(ud-)?i?q\d_\w+$", re.IGNORECASE)
 
 
 class InterruptedPullError(ModelError):
@@ -27,10 +37,15 @@ class Source(ABC):
 
     def __init__(self) -> None:
         self._texts: dict[str, str] = {}
+        self._ahead: Prefetcher | None = None
 
     @abstractmethod
     def size(self, file: str) -> int | None:
         """None if the model has no such file."""
+
+    @abstractmethod
+    def files(self) -> list[str]:
+        """Empty if they can't be listed."""
 
     @abstractmethod
     def _read(self, file: str, offset: int, length: int) -> bytes:
@@ -39,6 +54,17 @@ class Source(ABC):
     @abstractmethod
     def fetch(self, patterns: list[str], download: Path) -> Path:
         """A folder that holds the matching files, for a tool that needs them whole."""
+
+    def close(self) -> None:  # noqa: B027  (only a hub has anything to end)
+        """Ends the reads that are still under way."""
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_absolute()
+
+    def refusal(self, otherwise: str) -> ModelError:
+        """Names the format of its files, if that is a known one."""
+        return ModelError(f"{self.name} {foreign_format(self.files()) or otherwise}.")
 
     def has(self, file: str) -> bool:
         return self.size(file) is not None
@@ -52,14 +78,24 @@ class Source(ABC):
             raise ModelError(f"{file} of {self.name} is truncated or damaged.")
         return size
 
-    def read(self, file: str, offset: int, length: int) -> bytes:
+    @contextmanager
+    def reading_ahead(self, plan: Iterable[list[Span]]) -> Iterator[None]:
+        with closing(Prefetcher(self._read, plan)) as self._ahead:
+            try:
+                yield
+            finally:
+                self._ahead = None
+
+    def read(self, file: str, offset: int, length: int) -> memoryview:
+        if (ahead := self._ahead) and (data := ahead.take(Span(file, offset, length))) is not None:
+            return data
         self.require(file, offset + length)
-        return self._read(file, offset, length) if length else b""
+        return memoryview(self._read(file, offset, length) if length else b"")
 
     def read_text(self, file: str) -> str:
         if file not in self._texts:
             try:
-                self._texts[file] = self.read(file, 0, self.require(file)).decode("utf-8-sig")
+                self._texts[file] = str(self.read(file, 0, self.require(file)), "utf-8-sig")
             except UnicodeDecodeError as error:
                 raise ModelError(f"{file} of {self.name} is not UTF-8 text.") from error
         return self._texts[file]
@@ -77,14 +113,21 @@ class Source(ABC):
 
 
 class FolderSource(Source):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, name: str | None = None, revision: str | None = None) -> None:
         super().__init__()
         self._folder = folder
-        self.name = str(folder.resolve())
-        self.revision = stamp(folder)
+        self.name, self.revision = name or str(folder.resolve()), revision or stamp(folder)
 
     def size(self, file: str) -> int | None:
         return (self._folder / file).stat().st_size if (self._folder / file).is_file() else None
+
+    def files(self) -> list[str]:
+        return sorted(path.name for path in self._folder.iterdir() if not path.name.startswith(".") and path.is_file())
+
+    def require(self, file: str, end: int = 0) -> int:
+        if self.has(file) and is_lfs_pointer(self._folder / file):
+            raise ModelError(f"{file} of {self.name} {LFS_POINTER}.")
+        return super().require(file, end)
 
     def _read(self, file: str, offset: int, length: int) -> bytes:
         return read_range(self._folder / file, offset, length)
@@ -107,27 +150,43 @@ def read_range(path: Path, offset: int, length: int) -> bytes:
         return file.read(length)
 
 
-def without_url(model: str) -> str:
-    """The id in an address on the hub. Anything else stays as it is."""
+def split_address(model: str) -> tuple[str, str | None]:
+    """The id in an address on the hub, and its revision unless that is main. Anything else stays as it is."""
     if not (match := _HUB_URL.fullmatch(model.strip())) or Path(model).exists():
-        return model
-    if match["revision"] not in (None, "main"):
-        raise ModelError(f"Only a model's main branch is pulled; download '{match['revision']}', and pull that folder.")
-    return match["id"]
+        return model, None
+    return match["id"], None if match["revision"] in (None, _MAIN) else unquote(match["revision"])
 
 
-def local_path(model: str) -> Path:
-    """A model's folder in the hub's cache stands for the snapshot of its main branch."""
+def local_path(model: str, revision: str | None = None) -> Path:
+    """A model's folder in the hub's cache stands for one of its snapshots."""
     path = Path(model).expanduser()
-    return path / "snapshots" / (path / "refs/main").read_text().strip() if (path / "refs/main").is_file() else path
+    reference = path / "refs" / (revision or _MAIN)
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    if commit and (path / "snapshots" / commit).is_dir():
+        return path / "snapshots" / commit
+    if revision and path.exists():
+        raise ModelError(f"{model} is on this disk, and has no revision '{revision}'; name a Hugging Face id instead.")
+    return path
 
 
-def open_source(source: str) -> Source:
-    folder = local_path(source := without_url(source))
-    if folder.is_dir():
-        return FolderSource(folder)
-    if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
-        raise ModelError(f"'{source}' is neither a folder nor a Hugging Face id, such as Qwen/Qwen3.5-4B.")
-    from ovserve.converters.hub import HubSource  # slow to import
+def open_source(source: str, revision: str | None = None) -> Source:
+    source, addressed = split_address(source)
+    if revision and addressed not in (None, revision):
+        raise ModelError(f"The address names the revision '{addressed}', not '{revision}'; give only one.")
+    opened: Source
+    if (path := local_path(source, revision := revision or addressed)).is_dir():
+        opened = FolderSource(path)
+    elif path.is_file():
+        raise ModelError(f"{source} {foreign_file(path)}.")
+    elif source.lower().endswith(".gguf") or _GGUF_TAG.search(source):
+        raise ModelError(f"{source} {GGUF}.")
+    elif re.fullmatch(_HUB_ID, source):
+        from ovserve.converters.hub import open_hub  # slow to import
 
-    return HubSource(source)
+        opened = open_hub(source, revision or _MAIN)
+    else:
+        hint = "; give a revision with --revision" if re.fullmatch(f"{_HUB_ID}@.+", source) else ""
+        raise ModelError(f"'{source}' is neither a folder nor a Hugging Face id, such as Qwen/Qwen3.5-4B{hint}.")
+    if not opened.has(CONFIG):
+        raise opened.refusal(f"has no {CONFIG}, so it is not a Transformers checkpoint")
+    return opened

@@ -13,6 +13,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from ovserve.converters.held_files import patiently
+from ovserve.converters.prefetch import Span
 from ovserve.graphs.architecture import Architecture, Vision
 from ovserve.graphs.forms.stored import StoredForm
 from ovserve.graphs.runtime import ov
@@ -28,8 +30,11 @@ Put = Callable[[Tensor, np.ndarray], None]
 class StreamedWeights(Weights, Protocol):
     """Gives outlines, whose data come later."""
 
-    def contents(self, weight: Matrix | Tensor) -> Iterator[tuple[Tensor, np.ndarray]]:
-        """Consecutive pieces of each of the weight's tensors. A piece lasts until the next is asked for."""
+    def contents(self, weights: list[Matrix | Tensor]) -> Iterator[tuple[Tensor, np.ndarray]]:
+        """Consecutive pieces of each of the weights' tensors. A piece lasts until the next is asked for."""
+
+    def spans(self, weights: list[Matrix | Tensor]) -> Iterator[Span]:
+        """What `contents` reads of the source, in its order."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class StageFile:
     name: str
     graph: Callable[[], ov.Model]
     weights: list[Matrix | Tensor]
-    fill: Callable[[Put], None] | None = None  # instead of asking for each weight's contents in turn
+    fill: Callable[[Put], None] | None = None  # instead of asking for the weights' contents
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -81,7 +86,7 @@ def write_stage(stage: StageFile, source: StreamedWeights, folder: Path, advance
         offsets[tensor.name] = end + -end % _ALIGNMENT
         end = offsets[tensor.name] + tensor.nbytes
     cursors = dict(offsets)
-    with data_path.open("r+b") as file:
+    with patiently(lambda: data_path.open("r+b")) as file:
 
         def put(tensor: Tensor, piece: np.ndarray) -> None:
             file.seek(cursors[tensor.name])
@@ -90,8 +95,8 @@ def write_stage(stage: StageFile, source: StreamedWeights, folder: Path, advance
 
         if stage.fill:
             stage.fill(put)
-        for weight in [] if stage.fill else stage.weights:
-            for tensor, piece in source.contents(weight):
+        else:
+            for tensor, piece in source.contents(stage.weights):
                 put(tensor, piece)
         file.flush()
         os.fsync(file.fileno())
@@ -104,8 +109,8 @@ def write_stage(stage: StageFile, source: StreamedWeights, folder: Path, advance
             "offset": str(offsets[tensor.name]),
             "size": str(tensor.nbytes),
         }
-    with draft.open("wb") as xml:
+    with patiently(lambda: draft.open("wb")) as xml:
         tree.write(xml, xml_declaration=True, encoding="utf-8")
         xml.flush()
         os.fsync(xml.fileno())
-    draft.replace(folder / f"{stage.name}.xml")
+    patiently(lambda: draft.replace(folder / f"{stage.name}.xml"))

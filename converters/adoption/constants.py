@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from ovserve.converters.adoption.graph import UnknownPatternError
+from ovserve.converters.prefetch import Span
 from ovserve.converters.source import Source
 from ovserve.graphs.ir import Node
 from ovserve.graphs.weights import DTYPES
@@ -53,14 +54,20 @@ class Constants:
 
     def raw(self, node: Node, first: int, count: int) -> np.ndarray:
         """Some of a constant's values as they are stored. 4-bit values start on a byte, and stay packed."""
-        element = node.outline.element
-        if element not in DTYPES | _OTHER_DTYPES:
-            raise UnknownPatternError(f"a constant of type {element}")
-        dtype = np.dtype((DTYPES | _OTHER_DTYPES)[element])
-        bits = 4 if element in ("i4", "u4") else 8 * dtype.itemsize
-        return np.frombuffer(
-            self._source.read(self._file, node.offset + first * bits // 8, -(-count * bits // 8)), dtype
-        )
+        return np.frombuffer(self._source.read(*self.span(node, first, count)), _dtype(node))
+
+    def span(self, node: Node, first: int, count: int) -> Span:
+        bits = 4 if node.outline.element in ("i4", "u4") else 8 * _dtype(node).itemsize
+        return Span(self._file, node.offset + first * bits // 8, -(-count * bits // 8))
+
+    def spans(self, node: Node) -> list[Span]:
+        """What `evaluate` reads."""
+        if (node := _bare(node)).op in _FUNCTIONS:
+            return [span for operand in node.inputs for span in self.spans(operand)]
+        if node.op != "Const":
+            return []
+        self.check(node)
+        return [self.span(node, 0, node.outline.size)]
 
     def evaluate(self, node: Node) -> np.ndarray:
         node = _bare(node)
@@ -72,6 +79,12 @@ class Constants:
         if outline.element in ("i4", "u4"):
             values = replace(outline, shape=(1, outline.size), data=values).unpacked()
         return values.astype(np.float32).reshape(outline.shape)
+
+
+def _dtype(node: Node) -> np.dtype:
+    if (element := node.outline.element) not in DTYPES | _OTHER_DTYPES:
+        raise UnknownPatternError(f"a constant of type {element}")
+    return np.dtype((DTYPES | _OTHER_DTYPES)[element])
 
 
 def _bare(node: Node) -> Node:

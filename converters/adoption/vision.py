@@ -1,8 +1,8 @@
 """Joins the three graphs of an export's vision tower into our one stage. Their weights are unchanged."""
 
-import shutil
 from pathlib import Path
 
+from ovserve.converters.held_files import delete_folder
 from ovserve.converters.source import Source
 from ovserve.converters.text_only import named, replace_input
 from ovserve.graphs.errors import ModelError, reason_for
@@ -35,4 +35,4 @@ def adopt_vision(source: Source, folder: Path) -> None:
             f"The vision tower of {source.name} is incomplete or unknown ({reason_for(error)})."
         ) from error
     ov.save_model(joined, folder / f"{STAGE}.xml", compress_to_fp16=False)
-    shutil.rmtree(download, ignore_errors=True)
+    delete_folder(download)

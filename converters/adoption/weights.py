@@ -8,14 +8,15 @@ import numpy as np
 from ovserve.converters.adoption.constants import Compressed, Constants, decompression
 from ovserve.converters.adoption.graph import ExportedGraph, UnknownPatternError
 from ovserve.converters.adoption.matching import Matcher, Product
-from ovserve.converters.layout import GATED_HALVES, gated_rows
+from ovserve.converters.layout import GATED_HALVES, gated_rows, is_routed
 from ovserve.converters.manifest import EXPORTED_LANGUAGE_MODEL, EXPORTED_MODEL
-from ovserve.converters.readahead import read_ahead, slices
-from ovserve.converters.shards import has_safetensors
+from ovserve.converters.prefetch import Span
+from ovserve.converters.readahead import slices
+from ovserve.converters.shard_files import has_safetensors
 from ovserve.converters.source import Source
 from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.errors import ModelError
-from ovserve.graphs.ir import read_nodes
+from ovserve.graphs.ir import Node, read_nodes
 from ovserve.graphs.weights import DTYPES, INPUT_SCALES, SCALES, ZEROS, Matrix, Tensor, pack_nibbles
 
 # A vision-language export has the embeddings in a file of their own.
@@ -51,7 +52,7 @@ class AdoptedWeights:
                 raise UnknownPatternError(f"the shape {stored.shape} for {name}")
             if (groups > 1 or stored.bits == 4) and stored.shape[-1] % _GROUP_MULTIPLE:
                 raise UnknownPatternError(f"groups of {stored.shape[-1]}")
-            if product.input_scales and ".experts." in name:
+            if product.input_scales and is_routed(name):
                 raise UnknownPatternError("scales on the inputs of experts")
             for node in (parts.values, parts.scales, parts.zeros):
                 if node:
@@ -66,34 +67,50 @@ class AdoptedWeights:
     def floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return Tensor(name, "f32", shape)
 
-    def contents(self, weight: Matrix | Tensor) -> Iterator[tuple[Tensor, np.ndarray]]:
+    def contents(self, weights: list[Matrix | Tensor]) -> Iterator[tuple[Tensor, np.ndarray]]:
         with self._refusing():
-            if isinstance(weight, Tensor):
-                yield weight, self._vector(weight)
-                return
-            name, columns = weight.values.name, weight.columns
-            constants, (product, parts, spans) = self._file_of(name), self._find(name, weight.rows)
-            pieces = [piece for span in spans for piece in slices(span, columns)]
-            for values in read_ahead(
-                lambda rows: constants.raw(parts.values, rows.start * columns, len(rows) * columns), pieces
-            ):
-                yield weight.values, values if weight.scales else values.astype(np.float16)
-            shape = (*parts.values.outline.shape[:-1], 1)
-            for tensor, node in ((weight.scales, parts.scales), (weight.zeros, parts.zeros)):
-                if tensor and node:
-                    # Older exports have one zero point for the whole matrix.
-                    table = np.broadcast_to(constants.evaluate(node), shape).reshape(-1, weight.groups)
-                    yield tensor, _stored(tensor, np.concatenate([table[span.start : span.stop] for span in spans]))
-            if weight.input_scales and product.input_scales:
-                yield weight.input_scales, _stored(weight.input_scales, constants.evaluate(product.input_scales))
+            for weight in weights:
+                if isinstance(weight, Tensor):
+                    yield weight, self._vector(weight)
+                else:
+                    yield from self._matrix_contents(weight)
+
+    def spans(self, weights: list[Matrix | Tensor]) -> Iterator[Span]:
+        with self._refusing():
+            for weight in weights:
+                if isinstance(weight, Tensor):
+                    yield from self._constants.spans(self._vector_node(weight.name))
+                    continue
+                constants = self._file_of(weight.values.name)
+                product, parts, spans = self._find(weight.values.name, weight.rows)
+                yield from (constants.span(parts.values, *piece) for piece in _pieces(spans, weight.columns))
+                for node in filter(None, (parts.scales, parts.zeros, product.input_scales)):
+                    yield from constants.spans(node)
+
+    def _matrix_contents(self, weight: Matrix) -> Iterator[tuple[Tensor, np.ndarray]]:
+        name = weight.values.name
+        constants, (product, parts, spans) = self._file_of(name), self._find(name, weight.rows)
+        for piece in _pieces(spans, weight.columns):
+            values = constants.raw(parts.values, *piece)
+            yield weight.values, values if weight.scales else values.astype(np.float16)
+        shape = (*parts.values.outline.shape[:-1], 1)
+        for tensor, node in ((weight.scales, parts.scales), (weight.zeros, parts.zeros)):
+            if tensor and node:
+                # Older exports have one zero point for the whole matrix.
+                table = np.broadcast_to(constants.evaluate(node), shape).reshape(-1, weight.groups)
+                yield tensor, _stored(tensor, np.concatenate([table[span.start : span.stop] for span in spans]))
+        if weight.input_scales and product.input_scales:
+            yield weight.input_scales, _stored(weight.input_scales, constants.evaluate(product.input_scales))
 
     def _vector(self, tensor: Tensor) -> np.ndarray:
-        projection = tensor.name.removesuffix(".bias")
-        if not self._is_gated(projection):
-            return _stored(tensor, self._constants.evaluate(self._vectors[tensor.name]))
-        block, _, half = projection.rpartition(".")
-        both = self._constants.evaluate(self._vectors[f"{block}.q_proj.bias"]).ravel()
-        return _stored(tensor, both[np.concatenate(gated_rows(self._model, half))])
+        values, projection = self._constants.evaluate(self._vector_node(tensor.name)), tensor.name.removesuffix(".bias")
+        if self._is_gated(projection):
+            values = values.ravel()[np.concatenate(gated_rows(self._model, projection.rpartition(".")[2]))]
+        return _stored(tensor, values)
+
+    def _vector_node(self, name: str) -> Node:
+        projection = name.removesuffix(".bias")
+        return self._vectors[f"{projection.rpartition('.')[0]}.q_proj.bias" if self._is_gated(projection) else name]
 
     def _find(self, name: str, rows: int) -> tuple[Product, Compressed, list[range]]:
         """Where a matrix is, and which of those rows are its own."""
@@ -125,6 +142,11 @@ class AdoptedWeights:
             raise ModelError(
                 f"{self._source.name} has a graph that ovserve doesn't know ({error}); {advice}."
             ) from error
+
+
+def _pieces(spans: list[range], columns: int) -> list[tuple[int, int]]:
+    """The first value of each slice of these rows, and its count."""
+    return [(rows.start * columns, len(rows) * columns) for span in spans for rows in slices(span, columns)]
 
 
 def _stored(tensor: Tensor, values: np.ndarray) -> np.ndarray:

@@ -10,6 +10,8 @@ from ovserve.graphs.errors import ModelError
 from ovserve.graphs.families.config import DecoderConfig
 from ovserve.graphs.families.experts import with_experts
 
+_IMAGE_TOKEN = 248056  # as transformers assumes
+
 
 class _Config(DecoderConfig, kw_only=True):
     layer_types: tuple[LayerKind, ...]
@@ -44,9 +46,9 @@ def read(config: dict[str, Any]) -> Architecture:
     return structs.replace(
         plain,
         attention=structs.replace(plain.attention, axes=axes),
-        vision=_read_vision(config) if "vision_config" in config and "image_token_id" in config else None,
+        vision=_read_vision(config) if config.get("vision_config") else None,
         layers=text.layer_types,
-        tied=bool(config.get("tie_word_embeddings", text.tie_word_embeddings)),
+        tied=bool(config.get("tie_word_embeddings") or text.tie_word_embeddings),
         delta_net=DeltaNet(
             text.linear_num_key_heads,
             text.linear_num_value_heads,
@@ -61,7 +63,8 @@ def read(config: dict[str, Any]) -> Architecture:
 
 def _read_vision(config: dict[str, Any]) -> Vision:
     *sizes, positions = structs.astuple(convert(config["vision_config"], _VisionConfig))
-    return Vision(*sizes, math.isqrt(positions), convert(config["image_token_id"], int))  # type: ignore[call-arg]
+    placeholder = convert(config.get("image_token_id", _IMAGE_TOKEN), int)
+    return Vision(*sizes, math.isqrt(positions), placeholder)  # type: ignore[call-arg]
 
 
 def read_moe(config: dict[str, Any]) -> Architecture:

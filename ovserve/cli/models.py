@@ -11,10 +11,12 @@ from ovserve.settings import EngineName
 
 def pull(options: Namespace) -> None:
     engine: EngineName = options.engine or "auto"
-    repository = Repository(options.repo)
-    if options.if_changed and (latest := repository.up_to_date(options.source)):
+    repository, revision = Repository(options.repo), vars(options).get("revision")
+    if options.if_changed and (latest := repository.up_to_date(options.source, revision)):
         return print(f"{latest} is up to date.")
-    version = repository.pull(options.source, options.name, options.precision, engine=engine, task=options.task)
+    version = repository.pull(
+        options.source, options.name, options.precision, engine=engine, task=options.task, revision=revision
+    )
     _, _, precision, size, _ = _row(version)
     return print(f"Pulled {version} ({precision}, {size}) into {version.folder}")
 
@@ -28,13 +30,8 @@ def print_models(repository: Repository) -> None:
 
 
 def remove(options: Namespace) -> None:
-    repository = Repository(options.repo)
-    # A misspelt name deletes nothing, even if it comes last.
-    for reference in options.models:
-        repository.find(reference)
-    for reference in dict.fromkeys(options.models):
-        for version in repository.remove(reference):
-            print(f"Removed {version}")
+    for version in Repository(options.repo).remove(*options.models):
+        print(f"Removed {version}")
 
 
 def _row(version: Version) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from ovserve.converters.formats import foreign_format
 from ovserve.converters.manifest import (
     CONFIG,
     DETOKENIZER,
@@ -151,8 +152,11 @@ def check_complete(folder: Path) -> None:
 def _remedy(path: Path) -> str:
     if not path.exists():
         return "doesn't exist; correct the path, or put a model there"
-    if any(name.endswith(".safetensors") for name in _listing(path)):
+    files = [path.name] if path.is_file() else _listing(path)
+    if any(name.endswith(".safetensors") and not name.startswith("adapter_") for name in files):
         return "is a checkpoint; convert it with `ovserve pull`"
+    if verdict := foreign_format(files):
+        return verdict
     return "holds no model that can be read; put an OpenVINO export, an IR or an ONNX file there, or in a folder `1`"
 
 

@@ -1,6 +1,7 @@
 """Model names. They become paths, so they are held to a strict pattern."""
 
 import re
+import unicodedata
 from pathlib import Path
 
 from ovserve.errors import ModelError, UnknownModelError
@@ -22,6 +23,20 @@ def check_name(name: str) -> str:
     if not is_name(name):
         raise ModelError(f"'{name}' can't be a model's name: use letters, digits, '.', '_', '-' and at most one '/'.")
     return name
+
+
+def as_stored(root: Path, name: str) -> str:
+    """A disk that ignores case keeps the spelling that it met first, so `qwen/x` may lie in `Qwen`."""
+    path = root
+    for part in name.split("/"):
+        if (path / part).is_dir() and part not in (entries := [entry.name for entry in path.iterdir()]):
+            part = next((entry for entry in entries if _folded(entry) == _folded(part)), part)
+        path /= part
+    return path.relative_to(root).as_posix()
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()
 
 
 def name_for_folder(folder: Path) -> str:

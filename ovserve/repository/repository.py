@@ -1,19 +1,19 @@
 """A folder of models, each as `<name>/<version>/`."""
 
 import os
-import shutil
-import uuid
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib import metadata
 from pathlib import Path
 
 from platformdirs import user_data_path
 
+from ovserve.converters.held_files import delete_folder
 from ovserve.converters.manifest import CONFIG, Task
-from ovserve.converters.source import FolderSource, InterruptedPullError, Source, local_path, open_source, without_url
+from ovserve.converters.source import FolderSource, InterruptedPullError, Source, local_path, open_source, split_address
 from ovserve.errors import ModelError, UnknownModelError
 from ovserve.repository import names
 from ovserve.repository.layouts import Version, models_in, recognise, versions_in
+from ovserve.repository.removal import remove_folders
 from ovserve.repository.staging import publish, staging
 from ovserve.settings import EngineName
 
@@ -24,12 +24,18 @@ class Repository:
 
     def versions(self, name: str | None = None) -> list[Version]:
         """The versions of one model or of all, oldest first. Stray folders are ignored."""
-        homes = models_in(self.root, name.partition("/")[0] if name else None)
-        return [version for found, home in homes if name in (None, found) for version in versions_in(home, found)]
+        if name is None:
+            return [version for found, home in models_in(self.root) for version in versions_in(home, found)]
+        stored = names.as_stored(self.root, name) if names.is_name(name) else name
+        homes = [home for found, home in models_in(self.root, stored.partition("/")[0]) if found == stored]
+        return [version for home in homes for version in versions_in(home, name)]
 
     def find(self, reference: str) -> Version:
         """`name` is its latest version."""
-        name, number = names.split_reference(without_url(reference))
+        reference, revision = split_address(reference)
+        if revision:
+            raise UnknownModelError(f"A stored model is named by its version, not by the revision '{revision}'.")
+        name, number = names.split_reference(reference)
         versions = self.versions(name)
         if not versions:
             raise UnknownModelError(f"The repository has no model named '{name}'.")
@@ -45,7 +51,10 @@ class Repository:
 
     def stored(self, model: str) -> Version | None:
         """None for a checkpoint or a hub id that has yet to be pulled. Any other folder is used where it is."""
-        path = local_path(model := without_url(model)).resolve()
+        model, revision = split_address(model)
+        if revision:
+            return self.up_to_date(model, revision)
+        path = local_path(model).resolve()
         if names.is_version(path.name) and recognise(path):
             siblings = versions_in(path.parent, names.name_for_folder(path.parent))
             return next(version for version in siblings if version.folder == path)
@@ -56,13 +65,13 @@ class Repository:
         try:
             return self.find(model)
         except UnknownModelError:
-            if not path.is_dir() and ("/" not in model or "@" in model):
+            if not path.exists() and ("/" not in model or "@" in model):
                 raise
         return None
 
-    def up_to_date(self, source: str) -> Version | None:
+    def up_to_date(self, source: str, revision: str | None = None) -> Version | None:
         """A version that was pulled from the source as it is now."""
-        return self._pulled_from(open_source(source))
+        return self._pulled_from(open_source(source, revision))
 
     def pull(
         self,
@@ -72,14 +81,14 @@ class Repository:
         *,
         engine: EngineName = "auto",
         task: Task | None = None,
+        revision: str | None = None,
     ) -> Version:
         """Convert a folder or a hub id into the next version of `name`. An interrupted pull resumes."""
-        opened = open_source(source)
-        local = isinstance(opened, FolderSource)
-        name = names.check_name(name or (names.name_for_folder(Path(opened.name)) if local else opened.name))
+        opened = open_source(source, revision)
+        name = names.check_name(name or (names.name_for_folder(Path(opened.name)) if opened.is_local else opened.name))
         identity = metadata.version("ovserve"), opened.name, opened.revision, precision, engine, task
         try:
-            with staging(self.root, *identity) as folder:
+            with closing(opened), staging(self.root, *identity) as folder:
                 _convert(opened, precision, engine, task, folder)
                 number = max((stored.number for stored in self.versions(name)), default=0) + 1
                 while not publish(folder, self.root / name / str(number)):
@@ -89,23 +98,22 @@ class Repository:
             raise ModelError(f"{source} can't be pulled into {self.root}: {error.strerror or error}{where}.") from error
         return self.find(f"{name}@{number}")
 
-    def remove(self, reference: str) -> list[Version]:
-        """`name` is every version of it."""
-        chosen = self.find(reference)
-        doomed = [chosen] if "@" in reference else self.versions(chosen.name)
+    def remove(self, reference: str, *more: str) -> list[Version]:
+        """`name` is every version of it. If one of them can't be removed, none is."""
+        references, doomed = (reference, *more), dict[Path, Version]()
+        for each in references:
+            name = names.as_stored(self.root, (chosen := self.find(each)).name)
+            doomed |= {v.folder: v for v in self.versions(name) if "@" not in each or v.number == chosen.number}
+        kept = [version for version in self.versions() if version.folder not in doomed]
         # The folder of a flat model may hold later versions, and other models.
-        for other in self.versions():
-            if other not in doomed and any(version.folder in other.folder.parents for version in doomed):
-                raise ModelError(f"The folder of {reference} also holds {other}; remove that first.")
-        for version in reversed(doomed):
-            # The version vanishes in one step, so an interruption can't leave half of it on offer.
-            with staging(self.root, uuid.uuid4()) as folder:
-                shutil.move(version.folder, folder)
-                shutil.rmtree(folder)
-        for parent in Path(chosen.name, "version").parents[:-1]:
+        for other in kept:
+            if holder := next((doomed[folder] for folder in other.folder.parents if folder in doomed), None):
+                raise ModelError(f"The folder of {holder} also holds {other}; remove that first.")
+        remove_folders(self.root, list(doomed), " and ".join(references))
+        for parent in [parent for version in doomed.values() for parent in Path(version.name, "version").parents[:-1]]:
             with suppress(OSError):  # only if empty
                 (self.root / parent).rmdir()
-        return doomed
+        return list(doomed.values())
 
     def _pulled_from(self, source: Source) -> Version | None:
         for version in sorted(self.versions(), key=lambda version: -version.number):
@@ -130,5 +138,6 @@ def _convert(source: Source, precision: str | None, engine: EngineName, task: Ta
             export(source, task, precision, folder)
     except Exception as error:
         if not isinstance(error, InterruptedPullError):
-            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):
+                delete_folder(folder)
         raise

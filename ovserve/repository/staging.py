@@ -1,14 +1,15 @@
 """The hidden folder where a pull works, so that a version appears whole or not at all."""
 
 import hashlib
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ovserve.converters.held_files import delete_folder, patiently
 from ovserve.graphs import posix
 
 _PREFIX = ".pull-"
@@ -21,10 +22,10 @@ def staging(root: Path, *identity: object) -> Iterator[Path]:
     for other in root.glob(f"{_PREFIX}*/"):
         with suppress(Timeout, FileNotFoundError):
             if time.time() - other.stat().st_mtime > _ABANDONED_SECONDS:
-                with _locked(other, timeout=0):
-                    shutil.rmtree(other)
+                with locked(other, timeout=0):
+                    delete_folder(other)
     folder = root / f"{_PREFIX}{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
-    with _locked(folder, timeout=-1):
+    with locked(folder):
         folder.mkdir(exist_ok=True)
         yield folder
 
@@ -32,10 +33,10 @@ def staging(root: Path, *identity: object) -> Iterator[Path]:
 def publish(folder: Path, target: Path) -> bool:
     """Move a finished folder into place. False if another pull has taken that version."""
     for path in (*folder.rglob("*"), folder):
-        posix.flush(path)
+        patiently(partial(posix.flush, path))
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        folder.rename(target)
+        patiently(partial(folder.rename, target))
     except OSError:
         if target.exists():
             return False
@@ -45,9 +46,9 @@ def publish(folder: Path, target: Path) -> bool:
 
 
 @contextmanager
-def _locked(folder: Path, timeout: float) -> Iterator[None]:
+def locked(path: Path, timeout: float = -1) -> Iterator[None]:
     """The kernel drops the lock of a killed process."""
-    lock = folder.with_suffix(".lock")
+    lock = path.with_name(f"{path.name}.lock")
     with FileLock(lock, timeout=timeout):
         try:
             yield

@@ -12,11 +12,11 @@ from ovserve.converters.manifest import describe_file
 from ovserve.converters.recipe import load_recipe
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.runtime import ov
+from tests.support.checkpoints import SHARD
 from tests.support.forms import Driver
 from tests.support.hub import run_cli
 from tests.support.models import TOY, copy_toy, edit_json, random_tokens
 
-SHARD = "model.safetensors-00001-of-00001.safetensors"
 NORM = "model.language_model.layers.5.input_layernorm.weight"
 
 
@@ -93,7 +93,6 @@ def truncate(path):
 
 FAULTS = {
     "'mamba', is not for text": lambda source: edit_json(source / "config.json", model_type="mamba"),
-    "already quantised": lambda source: edit_json(source / "config.json", quantization_config={"quant_method": "awq"}),
     "missing required field `vocab_size`": lambda source: edit_json(source / "config.json", text_config={}),
     "config.json .* is truncated": lambda source: truncate(source / "config.json"),
     "has no config.json": lambda source: (source / "config.json").unlink(),
@@ -101,7 +100,7 @@ FAULTS = {
     "tokenizer can't be converted": lambda source: edit_json(source / "tokenizer.json", normalizer={"type": "Nmt"}),
     "safetensors of .* is truncated": lambda source: truncate(source / SHARD),
     "has no model.safetensors-00001": lambda source: (source / SHARD).unlink(),
-    "has no safetensors weights": lambda source: (source / "model.safetensors.index.json").unlink(),
+    "has no safetensors weights": lambda source: [path.unlink() for path in source.glob("model.*")],
     "files beside it": lambda source: edit_json(source / "model.safetensors.index.json", weight_map={"a": "../b"}),
     f"lacks the tensor {NORM}": lambda source: rewrite_weights(source, lambda tensors: tensors.pop(NORM)),
     r"shape \(3,\)": lambda source: rewrite_weights(source, lambda tensors: tensors.update({NORM: tensors[NORM][:3]})),
@@ -117,7 +116,7 @@ def test_a_bad_model_gets_one_sentence_and_leaves_nothing(tmp_path, message):
     with pytest.raises(ovserve.ModelError, match=message) as caught:
         ovserve.Repository(tmp_path / "repo").pull(str(source))
     assert "\n" not in str(caught.value)
-    assert not list((tmp_path / "repo").iterdir())
+    assert not list(tmp_path.glob("repo/*"))
 
 
 def test_files_as_people_save_them(tmp_path):

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 import ovserve
-from ovserve.converters.source import without_url
+from ovserve.converters.source import split_address
 from tests.support.hub import command
 from tests.support.models import TOY
 
@@ -25,17 +25,15 @@ from tests.support.models import TOY
 )
 def test_an_address_on_the_hub_is_its_id(tmp_path, toy, pasted):
     shutil.copytree(toy.folder, tmp_path / "Qwen/Qwen3.5-4B/1")
-    assert without_url(pasted) == "Qwen/Qwen3.5-4B"
+    assert split_address(pasted) == ("Qwen/Qwen3.5-4B", None)
     assert str(ovserve.Repository(tmp_path).resolve(pasted)) == "Qwen/Qwen3.5-4B@1"
 
 
 def test_other_addresses_say_what_is_wrong(tmp_path):
-    for pasted, cause in (
-        ("https://huggingface.co/Qwen/Qwen3.5-4B/tree/fp8", "download 'fp8'"),
-        ("https://models.example/Qwen/Qwen3.5-4B", "neither a folder nor a Hugging Face id"),
-    ):
-        with pytest.raises(ovserve.ModelError, match=cause):
-            ovserve.Repository(tmp_path).resolve(pasted)
+    with pytest.raises(ovserve.ModelError, match="neither a folder nor a Hugging Face id"):
+        ovserve.Repository(tmp_path).resolve("https://models.example/Qwen/Qwen3.5-4B")
+    with pytest.raises(ovserve.ModelError, match="not by the revision 'fp8'"):
+        ovserve.Repository(tmp_path).remove("https://huggingface.co/Qwen/Qwen3.5-4B/tree/fp8")
 
 
 def test_a_model_in_the_hubs_cache_is_pulled_through_its_links_under_its_id(tmp_path):

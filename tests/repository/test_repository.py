@@ -5,11 +5,13 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import ovserve
+from tests.support.clock import Clock
 from tests.support.hub import command, run_cli
 from tests.support.models import TOY, copy_toy, edit_json
 
@@ -33,6 +35,50 @@ def test_removing_takes_only_versions(stocked):
     assert list(map(str, stocked.remove("toy@2"))) == ["toy@2"]
     assert list(map(str, stocked.remove("toy") + stocked.remove("org/toy"))) == ["toy@1", "toy@10", "org/toy@1"]
     assert sorted(path.name for path in stocked.root.glob("*/*")) == ["007", "1", "11", "3.tmp"]
+
+
+def hold(monkeypatch, method, name, times):
+    """As Windows answers while another program has a file open."""
+    real, left = getattr(Path, method), iter(range(times))
+
+    def held(path, *arguments, **options):
+        if path.match(name) and next(left, None) is not None:
+            error = PermissionError(13, "Sharing violation", str(path))
+            error.winerror = 32
+            raise error
+        return real(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, method, held)
+    monkeypatch.setattr("ovserve.converters.held_files.time", Clock())
+    return left
+
+
+@pytest.mark.parametrize(("method", "name"), [("replace", "10/head.bin"), ("rename", "toy/10")])
+def test_removing_what_is_in_use_deletes_nothing_but_outwaits_a_scanner(stocked, monkeypatch, method, name):
+    before = set(stocked.root.rglob("*"))
+    with monkeypatch.context() as patch, pytest.raises(ovserve.ModelError, match="nothing was deleted: it is in use"):
+        hold(patch, method, name, 10**6)
+        stocked.remove("org/toy", "toy")
+    assert set(stocked.root.rglob("*")) == before
+    hold(monkeypatch, method, name, 20)
+    assert len(stocked.remove("org/toy", "toy", "toy@2")) == 4
+    assert not [*stocked.versions(), *stocked.root.rglob(".rm-*")]
+
+
+def test_a_pull_outwaits_a_scanner(tmp_path, monkeypatch):
+    held = [("replace", "draft.xml"), ("rename", ".pull-*"), ("unlink", "*.npy"), ("open", "head.bin")]
+    refusals = [hold(monkeypatch, *pair, 20) for pair in held]
+    assert ovserve.Repository(tmp_path).pull(str(TOY)).number == 1
+    assert not any(map(list, refusals))
+
+
+def test_a_name_is_found_on_a_disk_that_ignores_case(stocked, monkeypatch):
+    with pytest.raises(ovserve.ModelError, match="no model named"):
+        stocked.find("ORG/Toy")
+    real = Path.is_dir
+    monkeypatch.setattr(Path, "is_dir", lambda path: real(path) or real(path.with_name(path.name.lower())))
+    assert (found := stocked.find("ORG/Toy")).folder == stocked.root / "org/toy/1" and found.name == "ORG/Toy"
+    assert list(map(str, stocked.remove("ORG/Toy"))) == ["org/toy@1"]
 
 
 @pytest.mark.parametrize("name", ["..", "../x", "/x", "a/b/c", "a/2", "a@1", ".pull", "a b"])
