@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ovserve.chat.defaults import family_sampling
 from ovserve.chat.formats import write_grammar
 from ovserve.chat.generation import Generation
 from ovserve.chat.images import ImageReader
@@ -24,8 +25,6 @@ from ovserve.graphs.families import read_architecture
 from ovserve.request import Chat, Options, parse_options
 from ovserve.settings import Settings
 
-# For a model that names no settings. Drawing from the whole vocabulary makes a small model ramble.
-_UNSTATED_SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
 MAX_IMAGES = 100
 _CHARACTERS_FOR_A_TOKEN, _LEAST_PIECE, _SLACK_FOR_A_CUT = 6, 16_384, 64
 
@@ -36,12 +35,12 @@ class LoadedModel:
         self.engine, self._settings, self._template, self._images = engine, settings, None, None
         try:
             text = read_record(folder / MANIFEST, TextSettings)
-            self._defaults = (text.sampling or _UNSTATED_SAMPLING) | {"max_tokens": settings.max_tokens}
+            self._sampling, self._config = text.sampling, read_record(folder / CONFIG, dict)
             self.tokenizer = Tokenizer(folder, text.vocabulary)
             self._boundaries = Boundaries(self.tokenizer)
             if (folder / TEMPLATE).is_file():
                 self._template = ChatTemplate((folder / TEMPLATE).read_text(encoding="utf-8"), text.vocabulary)
-            if text.images and (vision := read_architecture(read_record(folder / CONFIG, dict)).vision):
+            if text.images and (vision := read_architecture(self._config).vision):
                 self._images = ImageReader(text.images, vision.token_side, settings.image_pixels)
                 self._placeholder = vision.placeholder
         except BaseException:
@@ -53,15 +52,14 @@ class LoadedModel:
         return self._template is not None
 
     def chat(self, chat: Chat, options: Mapping[str, Any]) -> Generation:
-        parsed, tools = self._options(options), read_tools(chat)
-        prompt = self._prompt(chat, tools, bounded=True)
+        prompt = self._prompt(chat, tools := read_tools(chat), bounded=True)
         # The template may have begun the thinking, or have begun and ended it.
-        visible = (token for token in reversed(prompt.tokens) if self.tokenizer.spelling(token).strip())
-        last, opens = next(visible, None), self.tokenizer.added.get(THINK)
+        last, opens = self._last_visible(prompt.tokens), self.tokenizer.added.get(THINK)
         thinking = opens is not None and last == opens
         may_think = (
             opens is not None and last != self.tokenizer.added.get(END_THINK) and not chat.continue_final_message
         )
+        parsed = self._options(options, thinking=thinking or may_think)
         prompt = replace(prompt, constraint=self._constraint(parsed, tools, may_think=may_think, thinking=thinking))
         switches = {"may_think": may_think, "thinking": thinking, "parallel": tools.parallel}
         markup = partial(MarkupParser, parsed.stop_strings, tools=tools.schemas, **switches)
@@ -69,9 +67,12 @@ class LoadedModel:
 
     def complete(self, prompts: list[str] | list[list[int]], options: Mapping[str, Any]) -> Generation:
         """The caller is the template here, so control tokens in a prompt count as such."""
-        parsed = self._options(options)
-        constraint = self._constraint(parsed, ToolUse(), may_think=False, thinking=False)
         encoded = [self.encode(self._within_reach(prompt)) if isinstance(prompt, str) else prompt for prompt in prompts]
+        for tokens in encoded:
+            self.tokenizer.check(tokens, "prompt")
+        opens = self.tokenizer.added.get(THINK)
+        parsed = self._options(options, thinking=all(self._last_visible(tokens) == opens for tokens in encoded))
+        constraint = self._constraint(parsed, ToolUse(), may_think=False, thinking=False)
         whole = [Prompt(tokens, (), self._boundaries.find(tokens), constraint) for tokens in encoded]
         return Generation(self.engine, self.tokenizer, whole, parsed, partial(MarkupParser, parsed.stop_strings))
 
@@ -121,8 +122,12 @@ class LoadedModel:
                 raise ContextLengthError(tokens, context, at_least=True)
         return text
 
-    def _options(self, given: Mapping[str, Any]) -> Options:
-        options, limit = parse_options(self._defaults, given), self._settings.max_tokens
+    def _last_visible(self, tokens: list[int]) -> int | None:
+        return next((token for token in reversed(tokens) if self.tokenizer.spelling(token).strip()), None)
+
+    def _options(self, given: Mapping[str, Any], *, thinking: bool) -> Options:
+        defaults, limit = self._sampling or family_sampling(self._config, thinking=thinking), self._settings.max_tokens
+        options = parse_options({**defaults, "max_tokens": limit}, given)
         if limit and (options.max_tokens or 0) > limit:
             raise RequestError(f"`max_tokens` may be at most {limit} for this model.", "max_tokens")
         for name in ("logit_bias", "logprobs"):
