@@ -12,48 +12,56 @@ from typing import Any
 from ovserve.cli import arguments
 from ovserve.cli.common import given_fields
 from ovserve.cli.models import print_models
+from ovserve.cli.ovms_modes import WHERE, configure, edit_config, pull
 from ovserve.cli.serve import read_access
-from ovserve.converters.adoption.weights import is_export
-from ovserve.converters.source import open_source
-from ovserve.converters.tasks import read_task
+from ovserve.converters.formats import GGUF
+from ovserve.converters.manifest import CONFIG
 from ovserve.errors import ModelError
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.limits import Limits
 from ovserve.hosting.offers import Catalogue, Offer
 from ovserve.logs import start_logging
 from ovserve.ovms.config import read_config, read_entry
-from ovserve.ovms.graph import write_graph
-from ovserve.ovms.options import NAMES, TASKS, translate
+from ovserve.ovms.options import NAMES
 from ovserve.protocols.server import Listener, serve_forever
-from ovserve.repository import names
 from ovserve.repository.repository import Repository
 from ovserve.settings import Settings
 
 logger = logging.getLogger(__name__)
-_WHERE = "the command line"
 _LEVELS = {"TRACE": logging.DEBUG} | {name: getattr(logging, name) for name in ("DEBUG", "INFO", "WARNING", "ERROR")}
 _GRAPH_ONLY = ("device", "normalize_embeddings")
 # They size OVMS's own threads and caches.
 _NEEDLESS = ("grpc_workers", "rest_workers", "grpc_max_threads", "grpc_memory_quota", "cache_dir")
 _LOOPBACK = ("127.0.0.1",)
+_MODES = ("pull", "list_models", "add_to_config", "remove_from_config", "configure")
+_REPOSITORY_VARIABLE = "OVMS_MODEL_REPOSITORY_PATH"
 
 
 def run_as_ovms(line: list[str]) -> None:
     options, unknown = _parser().parse_known_args(line)
     if unknown:
-        raise ModelError(f"ovserve doesn't support {unknown[0].partition('=')[0]}; remove it from {_WHERE}.")
+        raise ModelError(f"ovserve doesn't support {unknown[0].partition('=')[0]}; remove it from {WHERE}.")
+    if options.gguf_filename:
+        raise ModelError(f"{options.gguf_filename} {GGUF}.")
+    if len(modes := [mode for mode in _MODES if getattr(options, mode)]) > 1:
+        raise ModelError(f"--{modes[0]} and --{modes[1]} can't be given together.")
     start_logging(_LEVELS[options.log_level], options.log_path)
     model_options = {name: value for name in NAMES if (value := getattr(options, name, None)) is not None}
     own, repository = given_fields(options, Settings, exclude=NAMES), Repository(options.model_repository_path)
     if options.list_models:
         return print_models(repository)
+    if options.add_to_config or options.remove_from_config:
+        return edit_config(options, model_options)
+    if options.configure:
+        return configure(options, model_options)
     if not (options.pull or options.port or options.rest_port):
         raise ModelError("Give --rest_port for REST, --port for gRPC, or both.")
-    if options.pull and not options.source_model:
-        raise ModelError("--pull needs --source_model.")
-    if options.source_model and not options.config_path:
-        options.model_path = str(_pull(options, repository, model_options))
+    if options.pull or (options.source_model and not options.config_path):
+        options.source_model = options.source_model or options.model_name
+        if not options.source_model:
+            raise ModelError("--pull needs --source_model.")
         options.model_name = options.model_name or options.source_model
+        options.model_path = str(pull(options, repository, model_options))
     if options.pull:
         return print(f"{options.source_model} is in {options.model_path}")
 
@@ -78,9 +86,12 @@ def _parser() -> argparse.ArgumentParser:
         add(f"--{name}")
     for name in (*(name for name in NAMES if name not in _GRAPH_ONLY), *_NEEDLESS):
         add(f"--{name}", metavar="VALUE")
-    for name in ("pull", "overwrite_models", "list_models", "metrics_enable"):
+    for name in ("pull", "overwrite_models", "list_models", "configure", "metrics_enable"):
         add(f"--{name}", nargs="?", const=True, type=lambda text: text.lower() in ("true", "1"))
-    add("--model_repository_path", default=os.environ.get("OVMS_MODEL_REPOSITORY_PATH"))
+    for name in ("add_to_config", "remove_from_config"):  # OVMS 2025 took the config's path here
+        add(f"--{name}", nargs="?", const=True, type=lambda text: {"true": True, "false": False}.get(text, text))
+    add("--gguf_filename", help=argparse.SUPPRESS)
+    add("--model_repository_path", default=os.environ.get(_REPOSITORY_VARIABLE))
     add("--weight-format", type=str.lower, choices=("int4", "int8", "fp16"))
     add("--log_level", type=str.upper, choices=_LEVELS, default="INFO")
     for name in ("port", "rest_port"):
@@ -93,23 +104,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _pull(options: argparse.Namespace, repository: Repository, model_options: dict[str, Any]) -> Path:
-    """The model's folder. One that is there already is kept, unless a new version is asked for."""
-    name, settings = names.check_name(options.source_model), translate(model_options, _WHERE)
-    if options.overwrite_models or not repository.versions(name):
-        source = open_source(name)
-        task = settings.get("task") or read_task(source)
-        precision = options.weight_format or (None if is_export(source) else "int8")  # as OVMS's is
-        version = repository.pull(name, name, precision, engine=options.engine or "auto", task=task)
-        if kept := {name: value for name, value in model_options.items() if name != "task"}:
-            write_graph(version.folder, next(name for name, own in TASKS.items() if own == task), kept)
-    return repository.root / name
-
-
 def _catalogue(options: argparse.Namespace, repository: Repository, model_options: dict[str, Any]) -> Catalogue:
     single = {
         name: getattr(options, name) for name in ("model_name", "model_path", "model_version_policy", "source_model")
     }
+    if not any(single.values()) and os.environ.get(_REPOSITORY_VARIABLE):
+        options.config_path = options.config_path or repository.root / CONFIG
     if options.config_path:
         if clash := next((name for name, value in (single | model_options).items() if value is not None), None):
             raise ModelError(f"--{clash} is for one model, so with --config_path it belongs in that file.")
@@ -118,7 +118,7 @@ def _catalogue(options: argparse.Namespace, repository: Repository, model_option
         raise ModelError("Give --model_name with --model_path, or --source_model, or --config_path.")
     fields = {"name": options.model_name, "base_path": options.model_path} | model_options
     folder = Path.cwd() if options.model_path else repository.root
-    offer = read_entry(fields | {"model_version_policy": options.model_version_policy}, folder, _WHERE)
+    offer = read_entry(fields | {"model_version_policy": options.model_version_policy}, folder, WHERE)
     return lambda: [offer]
 
 

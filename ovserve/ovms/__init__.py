@@ -1,1 +1,1 @@
-"""Reads OVMS's command lines and files. None of them is ever rewritten."""
+"""OVMS's options and files. Only the commands that exist to edit a file write to it."""

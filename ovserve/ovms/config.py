@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 from ovserve.converters.manifest import read_record
 from ovserve.errors import ModelError
 from ovserve.hosting.offers import Offer, Policy
+from ovserve.ovms.aliases import folder_of
 from ovserve.ovms.options import translate
-from ovserve.repository import names
 
 _Seconds = Annotated[float, Meta(ge=0)]
 
@@ -83,7 +83,7 @@ def read_entry(fields: dict[str, Any], folder: Path, where: str) -> Offer:
         raise ModelError(f"A model in {where} is named '{entry.name}', but a name can't be empty or hold '@'.")
     if "://" in (entry.base_path or ""):
         raise ModelError(f"ovserve doesn't support cloud storage; copy {entry.base_path} to a folder.")
-    path = folder / Path(entry.base_path or names.check_name(entry.name)).expanduser()
+    path = folder / Path(entry.base_path or folder_of(folder, entry.name)).expanduser()
     options = {name: value for name, value in fields.items() if name not in _Entry.__struct_fields__}
     return Offer(
         entry.name,

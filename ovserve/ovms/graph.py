@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ from typing import Any
 from google.protobuf import text_encoding
 
 from ovserve.errors import ModelError
-from ovserve.ovms.options import translate
+from ovserve.ovms.files import write_text
+from ovserve.ovms.options import TASKS, translate
 
 GRAPH = "graph.pbtxt"
 _CALCULATORS = {
@@ -49,13 +49,17 @@ def read_graph(path: Path) -> Graph:
     return Graph(files, settings | {"unstated_pooling": "cls"})  # as OVMS pools
 
 
-def write_graph(folder: Path, task: str, options: Mapping[str, str]) -> None:
-    """Keeps the options of a pull for the server that starts later. An existing graph is left as it is."""
-    calculator, kind = next((name, kind) for name, (own, kind) in _CALCULATORS.items() if own == task)
-    lines = "".join(f"      {name}: {json.dumps(value)}\n" for name, value in {"models_path": "./", **options}.items())
+def write_graph(path: Path, task: str, options: Mapping[str, str]) -> None:
+    """Keeps a command line's options for the server that starts later."""
+    if not (calculators := [(name, kind) for name, (own, kind) in _CALCULATORS.items() if TASKS[own] == task]):
+        raise ModelError(f"{path.parent} is not for text generation, embeddings or reranking, so it takes no graph.")
+    calculator, kind = calculators[0]
+    lines = "".join(
+        f"      {name}: {json.dumps(value, ensure_ascii=False)}\n"
+        for name, value in {"models_path": "./", **options}.items()
+    )
     node_options = f"  node_options {{\n    [type.googleapis.com/mediapipe.{kind}] {{\n{lines}    }}\n  }}\n"
-    with suppress(FileExistsError), (folder / GRAPH).open("x", encoding="utf-8") as file:
-        file.write(f'node {{\n  calculator: "{calculator}"\n{node_options}}}\n')
+    write_text(path, f'node {{\n  calculator: "{calculator}"\n{node_options}}}\n')
 
 
 def _fields(tokens: Iterator[str]) -> _Fields:

@@ -103,8 +103,9 @@ def test_a_pull_keeps_its_options_for_the_server(tmp_path):
     hub = Hub(tmp_path / "home")
     hub.folders["org/toy"] = TOY
     source = ["--source_model", "org/toy", "--model_repository_path", tmp_path / "repo"]
+    named = ["--model_name", "n"]
     try:
-        done = run_cli("--pull", *source, "--task", "text_generation", "--max_num_seqs", 3, env=hub.environment)
+        done = run_cli("--pull", *source, *named, "--task", "text_generation", "--max_num_seqs", 3, env=hub.environment)
     finally:
         hub.close()
     assert done.returncode == 0, done.stderr
@@ -112,6 +113,8 @@ def test_a_pull_keeps_its_options_for_the_server(tmp_path):
     with started(*source, "--rest_port", free_port(), key="k", env=hub.environment | {"API_KEY": "k"}) as server:
         assert server.chat.completions.create(model="org/toy", **SUM).choices[0].message.content == "The sum is 82."
         assert (server.fetch("/v3/models")[0], "3 clients at once" in server.log) == (401, True)
+    with started(*source[2:], *named, "--target_device", "CPU", "--rest_port", free_port()) as server:
+        assert server.chat.completions.create(model="n", **SUM).choices[0].message.content == "The sum is 82."
 
 
 @pytest.mark.parametrize(
@@ -123,6 +126,8 @@ def test_a_pull_keeps_its_options_for_the_server(tmp_path):
         (["--model_path", "gs://bucket"], "cloud storage"),
         (["--model_version_policy", "latest"], "model_version_policy is not valid"),
         (["--config_path", os.devnull], "--model_name is for one model"),
+        (["--gguf_filename", "q4.gguf"], "q4.gguf is in GGUF"),
+        (["--pull", "--add_to_config"], "can't be given together"),
         (["--rest_port", "0"], "Give --rest_port"),
         (["--source_model", "../outside"], "can't be a model's name"),
     ],

@@ -49,9 +49,8 @@ def test_what_a_graph_may_not_hold(tmp_path, old, new, message):
         graph(tmp_path, LLM_GRAPH.replace(old, new))
 
 
-def test_a_written_graph_reads_back_and_is_never_replaced(tmp_path):
-    for pooling in ("LAST", "CLS"):
-        write_graph(tmp_path, "embeddings", {"pooling": pooling, "plugin_config": '{"A": "b"}'})
+def test_a_written_graph_reads_back(tmp_path):
+    write_graph(tmp_path / "graph.pbtxt", "embeddings", {"pooling": "LAST", "plugin_config": '{"A": "b"}'})
     settings = read_graph(tmp_path / "graph.pbtxt").settings
     assert (settings["task"], settings["pooling"], settings["plugin_config"]) == ("embeddings", "last", {"A": "b"})
 
