@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 BLOCK_TOKENS = 32
+# A GPU's attention works through a context in partitions of this many tokens.
+PARTITION_TOKENS = 256
 # This row of recurrent state is never written. A new sequence reads it, so no row needs clearing.
 ZERO_ROW = 0
 
@@ -43,3 +45,11 @@ class Capacity:
     block_bytes: int = 0
     row_bytes: int = 0  # none if the model has no recurrent state
     budget: int = 0
+    # A GPU's attention takes scratch for each token of a step, in each partition of the step's longest context.
+    partitions: int = 0  # the most that there is room for; 0 for no limit
+    prefill_partitioned: bool = False  # otherwise only decoding takes that scratch
+
+    def tokens_beside(self, context: int) -> int:
+        """How many tokens of a step may take attention's scratch, if one sequence has a context this long."""
+        most = self.partitions // -(-context // PARTITION_TOKENS) if self.partitions and context else self.step_tokens
+        return max(1, min(most, self.step_tokens))

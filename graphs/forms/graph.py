@@ -39,7 +39,7 @@ def swish(x: ov.Output) -> ov.Output:
 
 class GraphForm(ABC):
     # The axes of an activation that lie between its tokens and its width.
-    _middle: tuple[int, ...] = ()
+    middle_axes: tuple[int, ...] = ()
 
     def __init__(self, architecture: Architecture) -> None:
         self._model = architecture
@@ -55,10 +55,10 @@ class GraphForm(ABC):
 
     @property
     def embedded(self) -> ov.Output:
-        return self.input("embedded", [-1, *self._middle, self._model.hidden])
+        return self.input("embedded", [-1, *self.middle_axes, self._model.hidden])
 
     def hidden(self) -> ov.Output:
-        return self.input("hidden", [-1, *self._middle, self._model.hidden])
+        return self.input("hidden", [-1, *self.middle_axes, self._model.hidden])
 
     def finish(self, name: str, **outputs: ov.Output) -> ov.Model:
         outputs |= self._outputs
@@ -138,7 +138,7 @@ class GraphForm(ABC):
 
     def _shaped(self, x: ov.Output | ov.Node, *shape: int) -> ov.Output:
         """An activation that has this shape for each token."""
-        return reshape(x, -1, *self._middle, *shape)
+        return reshape(x, -1, *self.middle_axes, *shape)
 
     def _mix_experts(self, x: ov.Output, logits: ov.Output, weights: ExpertWeights) -> ov.Output:
         """Every expert on every token: the pattern that OpenVINO fuses into a product of the chosen ones alone.

@@ -50,7 +50,7 @@ def _plugin_ops() -> ov.utils.node_factory.NodeFactory:
 
 class PagedForm(GraphForm):
     # As in optimum-intel's exports, which are all that Intel tests. On [tokens, width] the GPU's products go wrong.
-    _middle = (1,)
+    middle_axes = (1,)
 
     def __init__(self, architecture: Architecture, *, gather_experts: bool = False) -> None:
         """The graph borrows the weights' memory, so `borrowed` must outlive it and whatever is compiled from it."""

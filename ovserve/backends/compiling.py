@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ovserve.backends.backend import Needs, choose_device
-from ovserve.errors import ModelError
+from ovserve.errors import DamagedError, ModelError
 from ovserve.graphs.errors import reason_for
 from ovserve.graphs.runtime import ov, text_core
 from ovserve.settings import Settings
@@ -20,7 +20,7 @@ class WholeModel:
             # A mapped file that its owner overwrites would change the weights under a running model.
             self.model = text_core().read_model(file, config={"ENABLE_MMAP": False})
         except RuntimeError as error:
-            raise ModelError(f"{file} is incomplete or corrupt ({reason_for(error)}); copy it again.") from error
+            raise DamagedError(f"{file} is incomplete or corrupt ({reason_for(error)}); copy it again.") from error
         nodes = self.model.get_ops()
         self._size = sum(node.get_byte_size() for node in nodes if node.get_type_name() == "Constant")
         self.handles_text = any(map(_handles_text, nodes))

@@ -37,6 +37,8 @@ from ovserve.request import GREEDY_BELOW, Options
 from ovserve.settings import Settings
 
 logger = logging.getLogger(__name__)
+# A mapped file that its owner overwrites would change the weights under a running model.
+_UNMAPPED = {"ENABLE_MMAP": False}
 _UNSTATED_CONTEXT = 2048
 _OWN_TOKENIZER = "tokenizer"
 
@@ -80,7 +82,7 @@ class GenaiBackend:
         try:
             pipeline = genai.ContinuousBatchingPipeline(
                 *(self._folder, genai.Tokenizer(self._text / _OWN_TOKENIZER), scheduler, self._device),
-                **(properties | (exact if settings.exact else {}) | settings.plugin_config),
+                **(properties | _UNMAPPED | (exact if settings.exact else {}) | settings.plugin_config),
             )
         except RuntimeError as error:
             raise ModelError(f"openvino-genai can't load {self._folder} ({reason_for(error)}).") from error

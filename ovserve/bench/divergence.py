@@ -1,16 +1,17 @@
 """How far one model's predictions are from another's, token by token."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 
 import numpy as np
 
 from ovserve.backends.native import NativeBackend
+from ovserve.engine.batching import build_batch
 from ovserve.engine.sampler import RESCORED, best
-from ovserve.graphs.batch import Batch
+from ovserve.engine.sequence import Chunk, Sequence
+from ovserve.engine.space import blocks_for
 from ovserve.graphs.kernels.rescoring import rescore
-from ovserve.placement import checks
 
 PASSAGE_TOKENS = 384
 # Short steps make later tokens read the earlier ones from the KV cache, as in a reply.
@@ -36,17 +37,19 @@ def passage_scores(backend: NativeBackend, ram: int, passages: list[list[int]]) 
     (runner, plan), stored = backend.loader(ram).load(), backend.stored
     rescoring, embeddings = stored.manifest.rescoring_stage, stored.table("embeddings")
 
-    def forward(batch: Batch, hidden: np.ndarray) -> tuple[np.ndarray]:
-        final, scores = runner.forward(batch, hidden)
-        scores = scores[:, : stored.manifest.vocabulary.size]
+    def score(chunk: Chunk) -> np.ndarray:
+        batch = replace(build_batch([chunk]), picked=np.arange(chunk.count, dtype=np.int32))
+        final, scores = runner.forward(batch, embeddings.decompress(batch.tokens))
+        scores = scores[:, : stored.manifest.vocabulary.size].copy()
         for row, state in zip(scores, final, strict=True) if rescoring else ():
             candidates = best(row, RESCORED)
             row[candidates] = rescore(stored.table(str(rescoring)), candidates, state)
-        return (scores,)
+        return scores
 
+    step = min(STEP_TOKENS, plan.capacity.sequences)
     for tokens in passages:
-        step = min(STEP_TOKENS, plan.capacity.sequences)
-        yield checks.run_passage(forward, tokens, embeddings.decompress(np.array(tokens)), step)
+        sequence, starts = Sequence(tokens, 0, list(range(blocks_for(len(tokens)))), row=1), range(0, len(tokens), step)
+        yield np.concatenate([score(Chunk(sequence, start, min(step, len(tokens) - start))) for start in starts])
 
 
 def divergence(expected: np.ndarray, found: np.ndarray) -> Divergence:

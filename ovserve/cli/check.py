@@ -16,7 +16,7 @@ from ovserve.engine.engine import Engine
 from ovserve.engine.handoff import Helpers
 from ovserve.errors import ModelError, format_size
 from ovserve.graphs.kernels.isa import best_isa
-from ovserve.placement import checks, gpus
+from ovserve.placement import gpus
 from ovserve.placement.machine import usable_memory
 from ovserve.repository.repository import Repository
 from ovserve.settings import Settings
@@ -37,10 +37,11 @@ def check(options: Namespace) -> None:
     rows.append(("CPU kernels", isa.name if (isa := best_isa()) else "none: OpenVINO's ops", ""))
     print_plan(plan)
 
-    for name, error in loader.findings.items():
-        rows.append((f"error against the CPU, {name}", f"{error:.4f}", _verdict(error <= checks.TOLERANCE)))
-    rows += [(f"{kind} on the GPU", reason, _verdict(False)) for kind, reason in loader.planner.banned.items()]
-    gpu = loader.planner.gpu
+    if (gpu := loader.planner.gpu) and loader.findings:
+        rows.append(("GPU driver", gpus.driver_version(gpu), ""))
+    for subject, finding in loader.findings.items():
+        result = finding.failure or f"error against the CPU {finding.error:.4f}"
+        rows.append((f"GPU, {subject.removeprefix('its ')}", result, _verdict(not finding.failure)))
     for memory in plan.memories:
         used = gpus.used_memory(gpu) if gpu and memory.name == "GPU" else held_memory(os.getpid())
         figure = f"{format_size(used)} of {format_size(memory.loaded)} planned"

@@ -55,4 +55,5 @@ class ImageEncoder:
             properties["INFERENCE_NUM_THREADS"] = self._settings.threads
         if self._settings.exact:
             properties |= EXACT_PROPERTIES
+        self._stored.verify(STAGE)
         return core().compile_model(self._stored.folder / f"{STAGE}.xml", self._device, properties)

@@ -22,10 +22,9 @@ class CompileError(ModelError):
 
 
 class CompiledStage:
-    def __init__(self, stored: StoredModel, stage: Stage, target: Target, *, gather_experts: bool = False) -> None:
+    def __init__(self, stored: StoredModel, stage: Stage, target: Target, form: PagedForm) -> None:
         self.stage, self.target = stage, target
-        weights, form = stored.weights(stage.name), PagedForm(stored.architecture, gather_experts=gather_experts)
-        self._borrowed = form.borrowed
+        weights, self._borrowed = stored.weights(stage.name), form.borrowed
         hidden = form.hidden() if stage.layers else form.pick(form.hidden())
         graph = form.finish(stage.name, **stage.build(stored.architecture, weights, form, hidden))
         try:
@@ -47,7 +46,8 @@ class PagedSegment:
 
     def forward(self, batch: Batch, hidden: np.ndarray) -> tuple[np.ndarray, ...]:
         lengths = batch.past + np.diff(batch.begins)
-        arrays = vars(batch) | {"hidden": hidden[:, None], "longest": np.array(lengths.max(), np.int32)}
+        arrays = vars(batch) | {"longest": np.array(lengths.max(), np.int32)}
+        arrays["hidden"] = hidden.reshape(len(hidden), *PagedForm.middle_axes, -1)
         arrays["blocks"], arrays["block_begins"] = split_blocks(batch, lengths, self._target.block_tokens)
         angles = self._model.attention.angles(batch.positions)
         arrays["cos"], arrays["sin"] = (np.tile(half, 2)[:, None, None] for half in angles)
@@ -60,7 +60,7 @@ class PagedSegment:
             inputs["hidden"] = carriers[index % 2]
         if self._has_head and not len(batch.picked):
             return hidden[:0], np.empty((0, self._model.vocabulary), np.float32)
-        return tuple(tensor.data[:, 0] for tensor in last.run(inputs).output_tensors)
+        return tuple(tensor.data.reshape(tensor.shape[0], -1) for tensor in last.run(inputs).output_tensors)
 
     def rearrange(self, copies: list[tuple[int, int]], blocks: list[int], rows: list[int]) -> None:
         keys_and_values = [cache for cache in self._caches if cache.part in TOKEN_PARTS]

@@ -58,8 +58,10 @@ class Scheduler:
         """The next step. It counts as computed from here on, but one that has drafts must then be settled."""
         self._grow()
         self._admit()
-        counts = {sequence: 1 for sequence in self.running if sequence.pending == 1 and not sequence.delegated}
-        budget = self._capacity.step_tokens - len(counts)
+        most_decoding, most = self._step_limits()
+        decoding = [sequence for sequence in self.running if sequence.pending == 1 and not sequence.delegated]
+        counts = dict.fromkeys(decoding[:most_decoding], 1)
+        budget = most - len(counts)
         counts |= self._share(min(budget, PROMPT_TOKENS_BESIDE_STREAMS) if counts else budget)
         # A saved row that this step reads or writes is held to its end, even if its entry is evicted.
         in_use = [sequence.saved_row for sequence in counts if sequence.saved_row is not None]
@@ -97,6 +99,17 @@ class Scheduler:
             sequence.saved_row = self.space.rows.take() if self._recurrent else None
             self._save(sequence, sequence.computed, sequence.saved_row or sequence.row, wanted=False)
         return sequence.saved_row or sequence.row
+
+    def _step_limits(self) -> tuple[int, int]:
+        """The most sequences that may decode in this step, and the most tokens in all."""
+        capacity, step = self._capacity, self._capacity.step_tokens
+        if not capacity.partitions:
+            return step, step
+        reach = max((sequence.computed for sequence in self.running), default=0)
+        most = capacity.tokens_beside(reach + 1)
+        # The tokens of the step itself lengthen the context.
+        most = capacity.tokens_beside(reach + most)
+        return most, most if capacity.prefill_partitioned else step
 
     def _with_drafts(self, chunk: Chunk, count: int) -> Chunk:
         """No sequence is put out for them."""

@@ -1,5 +1,6 @@
 """What the planner needs to know of a GPU, from the device itself or from a profile."""
 
+import re
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated
 import msgspec
 
 from ovserve.errors import ModelError
-from ovserve.graphs.runtime import core
+from ovserve.graphs.runtime import core, ops, ov
 from ovserve.settings import read_toml
 
 _PROFILES = files("ovserve.configs.profiles")
@@ -24,6 +25,7 @@ class Gpu:
     shares_ram: bool
     device: str = "GPU"  # OpenVINO's name for it
     float_size: int = 2
+    design: str = ""  # its architecture and size, by which the plugin chooses kernels
 
 
 class _Profile(msgspec.Struct, forbid_unknown_fields=True):
@@ -53,23 +55,39 @@ def read_profile(name: str, ram: int) -> Gpu:
 
 
 def find_gpu(device: str) -> Gpu | None:
-    """The GPU that a device setting means. AUTO takes the best of Intel's, if there is one."""
-    if device == "CPU":
+    """The GPU that a device setting means. A list, as in AUTO:GPU,CPU, means the first of them that is here."""
+    mode, _, listed = device.partition(":")
+    wanted = [name.strip() for name in listed.split(",")] if mode == "AUTO" and listed else [device]
+    if wanted[0] == "CPU":
         return None
-    present = [_describe(number) for number in _gpu_numbers()]
+    present = sorted(map(_describe, _gpu_numbers()), key=_merit, reverse=True)
     if device == "AUTO":
-        intel = [gpu for gpu in present if "Intel" in gpu.name]
-        return max(intel, key=lambda gpu: (not gpu.shares_ram, gpu.hw_matmul, gpu.memory), default=None)
-    for gpu in present:
-        if device in ("GPU", gpu.device):
+        return next(filter(_is_intel, present), None)
+    for name in wanted:
+        if (gpu := next((gpu for gpu in present if name in ("GPU", gpu.device)), None)) or name == "CPU":
             return gpu
-    choices = ", ".join(["AUTO", "CPU", *(gpu.device for gpu in present)])
+    choices = ", ".join(["AUTO", "CPU", *sorted(gpu.device for gpu in present)])
     raise ModelError(f"There is no device '{device}' here; choose from {choices}.")
 
 
 def used_memory(gpu: Gpu) -> int:
     """What this process has allocated on the GPU."""
     return sum(core().get_property(gpu.device, "GPU_MEMORY_STATISTICS").values())
+
+
+def driver_version(gpu: Gpu) -> str:
+    """The plugin names it only in what a compiled model requires."""
+    nothing = ops.parameter([1], ov.Type.f16)
+    requirements = core().compile_model(ov.Model([nothing], [nothing]), gpu.device).get_property("RUNTIME_REQUIREMENTS")
+    return next(iter(re.findall(r"driver=([^;\]]+)", requirements)), requirements)
+
+
+def _is_intel(gpu: Gpu) -> bool:
+    return "Intel" in gpu.name
+
+
+def _merit(gpu: Gpu) -> tuple[int, ...]:
+    return _is_intel(gpu), not gpu.shares_ram, gpu.hw_matmul, gpu.memory
 
 
 def _gpu_numbers() -> list[str]:
@@ -82,7 +100,7 @@ def _gpu_numbers() -> list[str]:
 
 def _describe(number: str) -> Gpu:
     device = f"GPU.{number}"
-    name, memory, max_buffer, abilities, kind = (
+    name, memory, max_buffer, abilities, kind, architecture, units = (
         core().get_property(device, key)
         for key in (
             "FULL_DEVICE_NAME",
@@ -90,7 +108,10 @@ def _describe(number: str) -> Gpu:
             "GPU_DEVICE_MAX_ALLOC_MEM_SIZE",
             "OPTIMIZATION_CAPABILITIES",
             "DEVICE_TYPE",
+            "DEVICE_ARCHITECTURE",
+            "GPU_EXECUTION_UNITS_COUNT",
         )
     )
     integrated, float_size = "INTEGRATED" in str(kind), 2 if "FP16" in abilities else 4
-    return Gpu(name, memory, max_buffer, "GPU_HW_MATMUL" in abilities, integrated, device, float_size)
+    hw_matmul, design = "GPU_HW_MATMUL" in abilities, f"{architecture}, {units} execution units"
+    return Gpu(name, memory, max_buffer, hw_matmul, integrated, device, float_size, design)

@@ -8,6 +8,7 @@ from ovserve.engine.speculation.mtp import MtpHead
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.batch import Capacity
 from ovserve.graphs.forms.cpu_buffers import Workspace
+from ovserve.graphs.forms.paged import PagedForm
 from ovserve.graphs.kernels.isa import best_isa
 from ovserve.graphs.stages import Stage
 
@@ -24,5 +25,6 @@ class Host:
     def segment(self, stages: list[Stage], capacity: Capacity) -> Segment:
         if self._workspace:
             return CpuSegment(self._stored, stages, capacity, self._workspace)
-        compiled = [CompiledStage(self._stored, stage, self._target) for stage in stages]
-        return PagedSegment(self._stored.architecture, compiled, capacity)
+        model = self._stored.architecture
+        compiled = [CompiledStage(self._stored, stage, self._target, PagedForm(model)) for stage in stages]
+        return PagedSegment(model, compiled, capacity)

@@ -1,169 +1,77 @@
-"""Loads a model by its plan, one stage at a time, and plans again when the GPU lets a stage down."""
+"""Loads a model by its plan, and plans again when the GPU lets a stage down."""
 
-import hashlib
 import logging
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import groupby
-from pathlib import Path
 
-import numpy as np
-from platformdirs import user_cache_path
-
-from ovserve.engine.paged_cache import Target
-from ovserve.engine.paged_segment import CompiledStage, CompileError, PagedSegment
-from ovserve.engine.runner import Runner, Segment
+from ovserve.engine.paged_segment import CompileError
+from ovserve.engine.runner import Runner
 from ovserve.engine.stored_model import StoredModel
-from ovserve.graphs.errors import format_size, reason_for
-from ovserve.graphs.runtime import ov
-from ovserve.graphs.stages import Stage
-from ovserve.placement import checks, gpus, machine
-from ovserve.placement.host import Host
-from ovserve.placement.plan import Plan, StagePlan
+from ovserve.placement import gpu_cache
+from ovserve.placement.builder import Builder
+from ovserve.placement.canaries import process
+from ovserve.placement.canaries.trials import Finding, Trial, trials_of
+from ovserve.placement.plan import Plan
 from ovserve.placement.planner import Planner
 
 logger = logging.getLogger(__name__)
-
-# How far a canary may pass its planned memory.
-_MEMORY_FACTOR, _MEMORY_SLACK = 1.25, 64 << 20
 
 
 @dataclass
 class Loader:
     stored: StoredModel
     planner: Planner
-    recheck: bool = False  # compare with the CPU even if an earlier load has
-    findings: dict[str, float] = field(default_factory=dict)  # the disagreement in each comparison made
-    _compiled: dict[tuple[str, str | None], CompiledStage] = field(default_factory=dict)
+    recheck: bool = False  # run the trials even if an earlier load has
+    findings: dict[str, Finding] = field(default_factory=dict)  # by the subject of each trial that decided the plan
 
     def load(self) -> tuple[Runner, Plan]:
-        plan, proven = self.planner.plan(), set[str]()
-        while untried := next((s for s in plan.stages if s.device == "GPU" and s.kind not in proven), None):
-            if failure := self._try_canary(untried, plan):
-                plan = self._ban([untried.kind], failure)
-            proven.add(untried.kind)
-        try:
-            runner = self._build(plan)
-            failure = self._compare_whole(runner, plan)
-        except CompileError as error:
-            if not plan.uses_gpu:
-                raise
-            failure = f"the GPU failed while loading ({error.reason})"
-        if failure:
-            runner = None  # type: ignore[assignment]  # its memory is needed for the next
-            plan = self._ban([stage.kind for stage in plan.stages], failure)
-            runner = self._build(plan)
+        runner, plan = None, self.planner.plan()
+        if plan.uses_gpu:
+            runner, plan = self._load_on_gpu(plan)
         for reason, names in plan.reasons().items():
             logger.warning("%d of %d stages run on the CPU: %s.", len(names), len(plan.stages), reason)
+        return runner or Builder(self.stored, self.planner.settings).runner(plan), plan
+
+    def _load_on_gpu(self, plan: Plan) -> tuple[Runner | None, Plan]:
+        gpu, settings = self.planner.gpu, self.planner.settings
+        assert gpu
+        with gpu_cache.opened(self.stored.manifest.digest, gpu, exact=settings.exact) as cache:
+            if self.recheck:
+                cache.verdict.findings.clear()
+            builder = Builder(self.stored, settings, gpu, cache.stages)
+            if not (plan := self._prove(plan, builder, cache)).uses_gpu:
+                return None, plan
+            try:
+                runner = builder.runner(plan)
+            except CompileError as error:
+                self.findings["loading"] = failed = Finding(None, f"the GPU failed while loading ({error.reason})")
+                return None, self._ban(plan, None, failed)
+            cache.save()
         return runner, plan
 
-    def _ban(self, kinds: list[str], reason: str) -> Plan:
-        self.planner.banned = dict.fromkeys(kinds, reason) | dict(self.planner.banned)
-        plan = self.planner.plan()
-        wanted = {(stage.name, stage.experts) for stage in plan.stages if stage.device == "GPU"}
-        self._compiled = {key: stage for key, stage in self._compiled.items() if key in wanted}
+    def _prove(self, plan: Plan, builder: Builder, cache: gpu_cache.GpuCache) -> Plan:
+        """A plan whose trials have all passed."""
+        known, earlier = cache.verdict.findings, set(cache.verdict.findings)
+        while trial := next((t for t in trials_of(plan) if t.key not in known or known[t.key].failure), None):
+            if trial.key not in known:
+                self._examine([t for t in trials_of(plan) if t.key not in known], plan, builder, cache)
+                continue
+            self.findings[trial.subject] = known[trial.key]
+            if trial.key in earlier:
+                logger.warning("The GPU failed a check with driver %s. `ovserve check` tries again.", cache.verdict.driver)
+            plan = self._ban(plan, trial, known[trial.key])
+        self.findings |= {trial.subject: known[trial.key] for trial in trials_of(plan)}
         return plan
 
-    def _try_canary(self, planned: StagePlan, plan: Plan) -> str | None:
-        """Why stages of this kind can't be trusted to the GPU."""
-        gpu, stage, tokens = self.planner.gpu, self._stages[planned.name], self._passage
-        assert gpu
-        # The head never scores more tokens at once than there are sequences.
-        step = plan.capacity.step_tokens if stage.layers else plan.capacity.sequences
-        before, expected = gpus.used_memory(gpu), planned.weights + planned.scratch
+    def _examine(self, trials: list[Trial], plan: Plan, builder: Builder, cache: gpu_cache.GpuCache) -> None:
+        logger.info("Compiling for %s, and checking it against the CPU. Later loads are quicker.", cache.verdict.gpu)
+        findings = process.examine(builder, plan, trials)
+        cache.verdict.findings.update(zip((trial.key for trial in trials), findings, strict=False))
+        if findings[-1].failure:  # it may have ended in the middle of a file
+            cache.prune()
+        cache.save()
 
-        def excess() -> str | None:
-            used = gpus.used_memory(gpu) - before
-            verdict = f"its first {planned.kind} stage took {format_size(used)}, not {format_size(expected)}"
-            return verdict if used > expected * _MEMORY_FACTOR + _MEMORY_SLACK else None
-
-        try:
-            compiled = self._compile(planned)
-            if verdict := excess():
-                return verdict
-            segment = PagedSegment(self.stored.architecture, [compiled], checks.passage_capacity(tokens, step))
-            found = checks.run_passage(segment.forward, tokens, self._embedded, step)
-        except RuntimeError as error:
-            return f"its first {planned.kind} stage failed to run ({reason_for(error)})"
-        except CompileError as error:
-            return f"its first {planned.kind} stage failed to compile ({error.reason})"
-        if verdict := excess():
-            return verdict
-        # A layer changes the residual stream little, so the change is what is compared.
-        base = self._embedded if stage.layers else 0
-        error_size = checks.disagreement(found - base, self._on_cpu(stage, self._embedded) - base)
-        self.findings[planned.kind] = error_size
-        return f"its first {planned.kind} stage disagrees with the CPU" if error_size > checks.TOLERANCE else None
-
-    def _compare_whole(self, runner: Runner, plan: Plan) -> str | None:
-        """float16 can overflow deep in a model, where no canary looks."""
-        if not plan.uses_gpu or (self._verdict(plan).exists() and not self.recheck):
-            return None
-        tokens = self._passage[: plan.context_length]
-        expected = hidden = self._embedded[: len(tokens)]
-        try:
-            found = checks.run_passage(runner.forward, tokens, hidden, plan.capacity.sequences)
-        except RuntimeError as error:
-            return f"the GPU failed on a short passage ({reason_for(error)})"
-        for stage in self._stages.values():
-            expected = self._on_cpu(stage, expected)
-        self.findings["whole model"] = error_size = checks.disagreement(found, expected)
-        if error_size > checks.TOLERANCE:
-            return "the GPU disagrees with the CPU on a short passage"
-        with suppress(OSError):  # then the next load compares again
-            self._verdict(plan).parent.mkdir(parents=True, exist_ok=True)
-            self._verdict(plan).touch()
-        return None
-
-    def _build(self, plan: Plan) -> Runner:
-        host, segments = self._host(), list[Segment]()
-        for device, planned in groupby(plan.stages, lambda stage: stage.device):
-            if device == "GPU":
-                segments.append(
-                    PagedSegment(self.stored.architecture, list(map(self._compile, planned)), plan.capacity)
-                )
-            else:
-                segments.append(host.segment([self._stages[stage.name] for stage in planned], plan.capacity))
-        return Runner(segments, host.mtp_head(plan.capacity) if plan.mtp else None)
-
-    def _compile(self, planned: StagePlan) -> CompiledStage:
-        assert self.planner.gpu
-        if (key := (planned.name, planned.experts)) not in self._compiled:
-            target = Target(self.planner.gpu.device, self.planner.settings.exact, cache=_cache_folder() / "stages")
-            self._compiled[key] = CompiledStage(
-                self.stored, self._stages[planned.name], target, gather_experts=planned.experts == "gather"
-            )
-        return self._compiled[key]
-
-    def _on_cpu(self, stage: Stage, hidden: np.ndarray) -> np.ndarray:
-        tokens = self._passage[: len(hidden)]
-        segment = self._host().segment([stage], checks.passage_capacity(tokens, len(tokens)))
-        outputs = checks.run_passage(segment.forward, tokens, hidden, len(tokens))
-        self.stored.weights(stage.name).release()
-        return outputs
-
-    def _host(self) -> Host:
-        settings = self.planner.settings
-        return Host(self.stored, settings.threads or machine.available_cores(), exact=settings.exact)
-
-    def _verdict(self, plan: Plan) -> Path:
-        placed = [(stage.name, stage.device, stage.experts) for stage in plan.stages]
-        identity = self.stored.manifest.files, plan.gpu, placed, self.planner.settings.exact, ov.get_version()
-        return _cache_folder() / "checked" / hashlib.sha256(repr(identity).encode()).hexdigest()
-
-    @cached_property
-    def _stages(self) -> dict[str, Stage]:
-        return {stage.name: stage for stage in self.stored.stages}
-
-    @cached_property
-    def _passage(self) -> list[int]:
-        return checks.passage_tokens(self.stored.folder, self.stored.manifest.vocabulary)
-
-    @cached_property
-    def _embedded(self) -> np.ndarray:
-        return self.stored.table("embeddings").decompress(np.array(self._passage))
-
-
-def _cache_folder() -> Path:
-    return user_cache_path("ovserve") / "gpu"
+    def _ban(self, plan: Plan, trial: Trial | None, finding: Finding) -> Plan:
+        """Trials sample only a few shapes, so a GPU that is once wrong is trusted with nothing."""
+        stages = [trial.stage] if trial and trial.stage and finding.contained else plan.stages
+        self.planner.banned = {stage.kind: str(finding.failure) for stage in stages} | dict(self.planner.banned)
+        return self.planner.plan()

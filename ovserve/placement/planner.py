@@ -1,12 +1,14 @@
 """Places the stages, and sizes the caches from the memory that is left. It is arithmetic alone."""
 
 import math
+import operator
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 
+from ovserve.engine.space import blocks_for
 from ovserve.errors import ModelError, format_size
-from ovserve.graphs.batch import BLOCK_TOKENS, Capacity
+from ovserve.graphs.batch import BLOCK_TOKENS, PARTITION_TOKENS, Capacity
 from ovserve.placement.gpus import Gpu
 from ovserve.placement.plan import MemoryPlan, Plan, StagePlan
 from ovserve.placement.sizes import ModelSize, StageSize
@@ -19,8 +21,12 @@ GPU_RUNTIME_BYTES = 400 << 20
 _GPU_SHARE = 0.95
 # The rest of what is free is left to activations and to other programs.
 _CACHE_SHARE = 0.75
-# A GPU's caches are allocated whole, so they get no more than this unless one client's context needs it.
+# A GPU's caches are allocated whole, so beyond one client's context they get no more than this.
 _GPU_CACHE_BYTES = 2 << 30
+# Past the working context, this many rows of state come before more context: for a few clients and their prefixes.
+_FEW_ROWS = 6
+# Attention's scratch has room for this many tokens of a step at the longest context. With XMX only decoding takes it.
+_TOKENS_AT_LONGEST, _SEQUENCES_AT_LONGEST = 32, 8
 # What caches may take from the mapped weights, when RAM can't hold both.
 _CROWDED_CACHE_BYTES = 2 << 30
 _GATHER_SCRATCH_BYTES = 3 << 30
@@ -32,6 +38,7 @@ _WORKING_CONTEXT = 32_768
 # The most that the prefix cache may add to what the clients need: saved states, and whole contexts.
 _SAVED_ROWS, _SAVED_CONTEXTS = 128, 8
 _DRAFT_ROWS = 16
+_MANY = sys.maxsize
 
 
 @dataclass
@@ -42,11 +49,13 @@ class _Load:
     mapped: int = 0
     block: int = 0  # for each block of KV, over all their layers
     row: int = 0
+    attention: int = 0  # the scratch that each block brings with it
 
     def __add__(self, other: "_Load") -> "_Load":
-        return _Load(
-            self.fixed + other.fixed, self.mapped + other.mapped, self.block + other.block, self.row + other.row
-        )
+        return _Load(*map(operator.add, astuple(self), astuple(other)))
+
+    def for_contexts(self, tokens: int, sequences: int) -> int:
+        return self.caches(tokens, sequences) + math.ceil(tokens / BLOCK_TOKENS) * self.attention
 
     def caches(self, tokens: int, sequences: int) -> int:
         """There is one more row than sequences: the zeros that they start from."""
@@ -77,9 +86,9 @@ class Planner:
             )
         capacity = self._capacity(in_ram, device, on_gpu)
         cache_tokens = capacity.blocks * BLOCK_TOKENS
-        context = min(asked or model.context, cache_tokens)
+        context = min(self._longest_context, cache_tokens)
         working = min(context, _WORKING_CONTEXT)
-        stages = [self._describe(stage, reasons[stage.stage.name], on_gpu) for stage in self.size.stages]
+        stages = [self._describe(stage, reasons[stage.stage.name], on_gpu, capacity) for stage in self.size.stages]
         memories = self._memories(host, device, stages, capacity, working)
         gpu = self.gpu.name if self.gpu else None
         return Plan(
@@ -101,7 +110,7 @@ class Planner:
         assert self.gpu
         if stage.kind in self.banned:
             return self.banned[stage.kind]
-        if self.settings.device == "AUTO" and any(map(self._gathers, self.size.stages)):
+        if self.settings.device.startswith("AUTO") and any(map(self._gathers, self.size.stages)):
             cause = "it fuses only 4-bit experts in groups of 64 or more" if self.gpu.hw_matmul else "it has no XMX"
             return f"the GPU would decompress experts for every token, as {cause}"
         return None
@@ -113,8 +122,9 @@ class Planner:
         if max(stage.largest, gathered, keys * bool(stage.attention_layers)) > self.gpu.max_buffer:
             return f"a tensor is over the GPU's limit of {format_size(self.gpu.max_buffer)} for one buffer"
         host, device = self._loads(on_gpu)
-        # The default context is not squeezed to nothing for the sake of one more stage.
-        needed = device.fixed + device.caches(self._wanted_context, 1)
+        # The default context, and a few clients, are not given up for the sake of one more stage.
+        rows = min(_FEW_ROWS, self.settings.max_sequences + self._wanted_saved_rows)
+        needed = device.fixed + device.for_contexts(self._wanted_context, rows)
         if needed > self.gpu.memory * _GPU_SHARE:
             return f"the GPU's {format_size(self.gpu.memory)} is full"
         # While a stage compiles, its weights are in host memory too.
@@ -129,8 +139,9 @@ class Planner:
         for stage in self.size.stages:
             block = stage.attention_layers * self.size.block_bytes(self._kv_size)
             if self.gpu and stage.stage.name in on_gpu:
-                row = stage.delta_layers * self.size.row_bytes(self.gpu.float_size)
-                device += _Load(stage.dense + stage.experts + self._scratch(stage, tokens), 0, block, row)
+                row = stage.delta_layers * self.size.row_bytes(self._float_size)
+                attention = self._partition_bytes(stage) * self._tokens_at_longest * BLOCK_TOKENS // PARTITION_TOKENS
+                device += _Load(stage.dense + stage.experts + self._scratch(stage, tokens), 0, block, row, attention)
             else:
                 host += _Load(stage.dense, stage.experts, block, stage.delta_layers * self.size.row_bytes(4))
         if self.size.mtp and self._drafts(on_gpu):
@@ -145,52 +156,81 @@ class Planner:
         # Mapped weights keep their room if they can, as a model that must be read from disk is slow.
         free = self.ram - in_ram.fixed
         room = max(free - in_ram.mapped - self._vision_bytes, min(free / 4, _CROWDED_CACHE_BYTES)) * _CACHE_SHARE
-        budgets = [(in_ram, min(room, self.settings.cache_limit or room))]
         tokens = self._step_tokens(on_gpu)
-        sequences = min(self.settings.max_sequences, tokens)
-        most_blocks, most_rows = math.inf, sys.maxsize
-        if self.gpu and on_gpu:
-            wanted = self.settings.cache_limit or max(_GPU_CACHE_BYTES, device.caches(self._wanted_context, 1))
-            budgets.append((device, min(self.gpu.memory * _GPU_SHARE - device.fixed, wanted)))
-            if device.block:
-                most_blocks = self.gpu.max_buffer // (self.size.block_bytes(self._kv_size) // 2)
-            if device.row:
-                most_rows = max(1, self.gpu.max_buffer // self.size.row_bytes(self.gpu.float_size) - 1)
+        if on_gpu:
+            return self._gpu_capacity(in_ram, device, int(room), tokens)
+        return self._cpu_capacity(in_ram, int(min(room, self.settings.cache_limit or room)), tokens)
 
-        least = self._least_context
-        spares = [(load, max(0, int(budget) - load.caches(least, 1))) for load, budget in budgets]
-        # Recurrent state may take half of what one client leaves.
-        sequences = min([sequences, most_rows, *(1 + spare // 2 // load.row for load, spare in spares if load.row)])
-        blocks_each = math.ceil((self.settings.context_length or self.size.model.context) / BLOCK_TOKENS)
-        spares = [(load, spare - (sequences - 1) * load.row) for load, spare in spares]
-        # On the CPU, saved states and blocks draw on the same bytes as they are needed. A GPU's are allocated whole.
-        caching, on_device = self.settings.prefix_cache, bool(on_gpu)
-        room_for = [spare // load.row // (2 if on_device else 1) for load, spare in spares if load.row]
-        wanted_rows = _SAVED_ROWS if caching else _DRAFT_ROWS * self.settings.speculation
-        saved = min(wanted_rows, most_rows - sequences, *room_for) if room_for else 0
-        more = [(spare - saved * on_device * load.row) // load.block for load, spare in spares if load.block]
-        wanted_blocks = (sequences + _SAVED_CONTEXTS * caching) * blocks_each
-        blocks = int(min(most_blocks, wanted_blocks, *(math.ceil(least / BLOCK_TOKENS) + n for n in more)))
-        whole = in_ram if self._shares_ram else in_ram + device
+    def _cpu_capacity(self, load: _Load, room: int, tokens: int) -> Capacity:
+        """Blocks and rows draw on the same bytes as they are needed, so one client's context may take them all."""
+        least, sequences, saved = self._least_context, min(self.settings.max_sequences, tokens), 0
+        spare = max(0, room - load.caches(least, 1))
+        if load.row:
+            sequences = min(sequences, 1 + spare // 2 // load.row)
+            saved = min(self._wanted_saved_rows, spare // load.row - sequences + 1)
+        blocks = min(self._wanted_blocks(sequences), blocks_for(least) + spare // load.block if load.block else _MANY)
+        budget = min(blocks * load.block + (sequences + saved) * load.row, load.caches(least, 0) + spare)
+        return Capacity(tokens, sequences, blocks, sequences + saved + 1, load.block, load.row, budget)
+
+    def _gpu_capacity(self, in_ram: _Load, device: _Load, room: int, tokens: int) -> Capacity:
+        """Caches are allocated whole. The working context comes first, then rows of state, then more context."""
+        assert self.gpu
+        gpu, limit = self.gpu, self.settings.cache_limit
+        # A card's memory has no other use, but an integrated GPU's is the system's.
+        context = self._wanted_context if gpu.shares_ram else self._longest_context
+        wanted = _MANY if limit else device.for_contexts(context, 1) + _GPU_CACHE_BYTES
+        whole = in_ram if gpu.shares_ram else in_ram + device
+        budgets = [(in_ram, room), (device, min(int(gpu.memory * _GPU_SHARE) - device.fixed, wanted))]
+        budgets += [(replace(whole, attention=0), limit)] if limit else []
+        buffer_blocks = gpu.max_buffer // (self.size.block_bytes(self._kv_size) // 2) if device.block else _MANY
+        buffer_rows = gpu.max_buffer // self.size.row_bytes(self._float_size) - 1 if device.row else _MANY
+
+        def blocks_beside(rows: int) -> int:
+            fitting = [(size - m.caches(0, rows)) // (m.block + m.attention) for m, size in budgets if m.block]
+            return max(blocks_for(self._least_context), min([buffer_blocks, *fitting]))
+
+        sequences, saved = min(self.settings.max_sequences, tokens), 0
+        if whole.row:
+            reserved = min(self._wanted_context, blocks_beside(1) * BLOCK_TOKENS)
+            spare = min((size - m.for_contexts(reserved, 0)) // m.row for m, size in budgets if m.row)
+            share = max(min(spare, _FEW_ROWS), spare // 2 if limit else min(spare // 2, _GPU_CACHE_BYTES // whole.row))
+            rows = max(1, min(share, buffer_rows, sequences + self._wanted_saved_rows))
+            sequences = min(sequences, rows - min(rows // 3, self._wanted_saved_rows))
+            saved = rows - sequences
+        blocks = min(self._wanted_blocks(sequences), blocks_beside(sequences + saved))
         budget = blocks * whole.block + (sequences + saved) * whole.row
-        if not on_device:
-            budget = min(budget, in_ram.caches(least, sequences) - in_ram.row + spares[0][1])
-        return Capacity(tokens, sequences, blocks, sequences + saved + 1, whole.block, whole.row, budget)
+        capacity = Capacity(tokens, sequences, blocks, sequences + saved + 1, whole.block, whole.row, budget)
+        return self._with_scratch(capacity) if device.attention else capacity
 
-    def _describe(self, stage: StageSize, reason: str | None, on_gpu: set[str]) -> StagePlan:
+    def _with_scratch(self, capacity: Capacity) -> Capacity:
+        assert self.gpu
+        cache_tokens, partitioned = capacity.blocks * BLOCK_TOKENS, self._prefill_partitioned
+        each = math.ceil(min(self._longest_context, cache_tokens) / PARTITION_TOKENS)
+        partitions = min(
+            max(each, self._tokens_at_longest * cache_tokens // PARTITION_TOKENS),
+            (capacity.step_tokens if partitioned else capacity.sequences) * each,
+            self.gpu.max_buffer // max(map(self._partition_bytes, self.size.stages)),
+        )
+        return replace(capacity, partitions=partitions, prefill_partitioned=partitioned)
+
+    def _wanted_blocks(self, sequences: int) -> int:
+        return (sequences + _SAVED_CONTEXTS * self.settings.prefix_cache) * blocks_for(self._longest_context)
+
+    def _describe(self, stage: StageSize, reason: str | None, on_gpu: set[str], capacity: Capacity) -> StagePlan:
         name = stage.stage.name
         if name not in on_gpu:
             form = "mapped" if stage.experts else None
             return StagePlan(name, stage.kind, "CPU", form, stage.dense, stage.experts, 0, reason)
         form = ("gather" if self._gathers(stage) else "fused") if stage.experts else None
-        scratch = self._scratch(stage, self._step_tokens(on_gpu))
+        scratch = self._scratch(stage, capacity.step_tokens) + capacity.partitions * self._partition_bytes(stage)
         return StagePlan(name, stage.kind, "GPU", form, stage.dense + stage.experts, 0, scratch, None)
 
     def _memories(
         self, host: _Load, device: _Load, stages: list[StagePlan], capacity: Capacity, working: int
     ) -> list[MemoryPlan]:
         fullest = capacity.blocks * BLOCK_TOKENS, capacity.rows - 1
-        on_device, device_caches = device.fixed + device.caches(*fullest), device.caches(*fullest)
+        device_caches = device.caches(*fullest)
+        on_device = device_caches + sum(stage.weights + stage.scratch for stage in stages if stage.device == "GPU")
         loaded = host.fixed + on_device * self._shares_ram
         ram = MemoryPlan(
             "RAM",
@@ -216,31 +256,45 @@ class Planner:
 
     def _scratch(self, stage: StageSize, tokens: int) -> int:
         """Each compiled stage has buffers of its own, which its layers share."""
-        assert self.gpu
         model = self.size.model
         if not stage.stage.layers:
-            return min(tokens, self.settings.max_sequences) * model.vocabulary * (4 + self.gpu.float_size)
+            return min(tokens, self.settings.max_sequences) * model.vocabulary * (4 + self._float_size)
         widths = [model.hidden, model.intermediate, 2 * model.attention.heads * model.attention.size]
         widths += [model.delta_net.channels] if model.delta_net else []
         widths += [model.experts.top * model.hidden] if model.experts else []
         gathered = _GATHER_BUFFERS * self._gathered_bytes * self._gathers(stage)
-        return tokens * (_ACTIVATION_BUFFERS * max(widths) * self.gpu.float_size + gathered)
+        return tokens * (_ACTIVATION_BUFFERS * max(widths) * self._float_size + gathered)
+
+    def _partition_bytes(self, stage: StageSize) -> int:
+        """For one token in one partition: each head's output, largest logit and sum, in float32."""
+        shape = self.size.model.attention
+        return shape.heads * (shape.size + 2) * 4 * bool(stage.attention_layers)
 
     def _gathers(self, stage: StageSize) -> bool:
         return bool(self.gpu and stage.experts and not (self.gpu.hw_matmul and stage.fusable))
 
     def _least(self, load: _Load) -> int:
-        return load.fixed + load.caches(self._least_context, 1)
+        return load.fixed + load.for_contexts(self._least_context, 1)
 
     @property
     def _gathered_bytes(self) -> int:
         """One projection of one token's experts, decompressed."""
         model = self.size.model
-        return (
-            model.experts.top * model.experts.width * model.hidden * self.gpu.float_size
-            if self.gpu and model.experts
-            else 0
-        )
+        return model.experts.top * model.experts.width * model.hidden * self._float_size if model.experts else 0
+
+    @property
+    def _prefill_partitioned(self) -> bool:
+        """The kernels that read a prompt's cache whole need XMX, and float16."""
+        return bool(self.gpu and (self.settings.exact or not self.gpu.hw_matmul))
+
+    @property
+    def _tokens_at_longest(self) -> int:
+        return _TOKENS_AT_LONGEST if self._prefill_partitioned else _SEQUENCES_AT_LONGEST
+
+    @property
+    def _float_size(self) -> int:
+        """On the GPU."""
+        return self.gpu.float_size if self.gpu and not self.settings.exact else 4
 
     @property
     def _vision_bytes(self) -> int:
@@ -249,6 +303,14 @@ class Planner:
     @property
     def _least_context(self) -> int:
         return self.settings.context_length or min(self.size.model.context, _SHORTEST_CONTEXT)
+
+    @property
+    def _wanted_saved_rows(self) -> int:
+        return _SAVED_ROWS if self.settings.prefix_cache else _DRAFT_ROWS * self.settings.speculation
+
+    @property
+    def _longest_context(self) -> int:
+        return self.settings.context_length or self.size.model.context
 
     @property
     def _wanted_context(self) -> int:

@@ -15,6 +15,7 @@ from ovserve.engine.space import blocks_for
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.batch import Capacity
 from ovserve.graphs.forms.cpu_buffers import Workspace
+from ovserve.graphs.forms.paged import PagedForm
 from ovserve.graphs.kernels.isa import ISAS, best_isa
 from ovserve.graphs.runtime import ov
 
@@ -47,12 +48,12 @@ def stored_logits(folder, pieces):
 class Driver:
     """`form` is "paged", "gather", "cpu", or the name of an instruction set."""
 
-    def __init__(self, folder, form, *, exact=True, threads=2, capacity=CAPACITY, cache=None):
+    def __init__(self, folder, form, *, exact=True, threads=2, capacity=CAPACITY, cache=None, device="CPU"):
         stored = StoredModel(folder)
         self.embeddings = stored.table("embeddings")
         if form in ("paged", "gather"):
-            target = Target("CPU", exact, cache=cache)
-            stages = [CompiledStage(stored, stage, target, gather_experts=form == "gather") for stage in stored.stages]
+            target, options = Target(device, exact, cache=cache), {"gather_experts": form == "gather"}
+            stages = [CompiledStage(stored, s, target, PagedForm(stored.architecture, **options)) for s in stored.stages]
             self.stages, self.runner = stages, PagedSegment(stored.architecture, stages, capacity)
         else:
             workspace = Workspace(ISAS.get(form) or best_isa(), threads, exact=exact)

@@ -1,0 +1,84 @@
+"""What a stage should give for a script, by OpenVINO's CPU plugin in float32, and how far a GPU is from that."""
+
+from functools import cached_property
+
+import numpy as np
+
+from ovserve.engine.paged_cache import Target
+from ovserve.engine.paged_segment import CompiledStage, PagedSegment
+from ovserve.engine.stored_model import StoredModel
+from ovserve.graphs.architecture import Architecture
+from ovserve.graphs.forms.form import ExpertWeights
+from ovserve.graphs.forms.graph import GraphForm, f32, ints, reshape, split, width
+from ovserve.graphs.forms.paged import PagedForm
+from ovserve.graphs.runtime import ops, ov
+from ovserve.graphs.stages import Stage
+from ovserve.placement.canaries.script import Script
+
+# For any one token. Rounding to float16 and to 8-bit activations gives a few hundredths, and a fault about 1.
+TOLERANCE = 0.15
+# Experts tie if their logits are this close, in standard deviations of the token's logits.
+_TIE = 0.05
+# float16 rounds the residual stream too, however little a stage adds to it.
+_RESIDUAL_SHARE = 0.02
+
+
+class Reference:
+    def __init__(self, stored: StoredModel, stage: Stage, script: Script, inputs: list[np.ndarray]) -> None:
+        self._stored, self._stage, self._script, self._inputs = stored, stage, script, inputs
+        self._expected = self._run(PagedForm(stored.architecture))
+        # Layers change the residual stream little, so an error is measured against the change.
+        given = np.concatenate(inputs) if stage.layers else np.zeros_like(self._expected)
+        self._scale = _lengths(self._expected - given) + _RESIDUAL_SHARE * _lengths(given)
+
+    def error(self, outputs: list[np.ndarray]) -> float:
+        """That of the worst token, less what a router's near ties explain."""
+        distances = _lengths(np.concatenate(outputs) - self._expected)
+        routed = any(map(self._stored.architecture.is_sparse, self._stage.layers))
+        if routed and _worst(distances, self._scale) > TOLERANCE:
+            distances = np.maximum(distances - 2 * self._effect_of_ties, 0)
+        return _worst(distances, self._scale)
+
+    @cached_property
+    def _effect_of_ties(self) -> np.ndarray:
+        """On each token, including what reaches it from the tokens before it."""
+        return _lengths(self._run(_OtherWayOnTies(self._stored.architecture)) - self._expected)
+
+    def _run(self, form: PagedForm) -> np.ndarray:
+        compiled = CompiledStage(self._stored, self._stage, Target("CPU", exact=True), form)
+        segment = PagedSegment(self._stored.architecture, [compiled], self._script.capacity)
+        return np.concatenate(self._script.run(segment, self._inputs))
+
+
+def relative_error(outputs: list[np.ndarray], expected: list[np.ndarray]) -> float:
+    """That of the worst token."""
+    wanted = np.concatenate(expected)
+    return _worst(_lengths(np.concatenate(outputs) - wanted), _lengths(wanted))
+
+
+class _OtherWayOnTies(PagedForm):
+    """Gives the best expert that wasn't chosen a little more, which changes the choice only where it is a near tie."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        assert architecture.experts
+        self._top = architecture.experts.top
+
+    def _mix_experts(self, x: ov.Output, logits: ov.Output, weights: ExpertWeights) -> ov.Output:
+        logits = reshape(logits, -1, width(logits))
+        if self._top < width(logits):
+            runner_up = split(ops.topk(logits, self._top + 1, -1, "max", "value").output(0), self._top, 1)[1]
+            centred = ops.subtract(logits, ops.reduce_mean(logits, ints(-1), True))
+            deviation = ops.sqrt(ops.reduce_mean(ops.multiply(centred, centred), ints(-1), True))
+            nudged = ops.add(logits, ops.multiply(deviation, f32(_TIE)))
+            logits = ops.select(ops.equal(logits, runner_up), nudged, logits).output(0)
+        return GraphForm._mix_experts(self, x, logits, weights)
+
+
+def _lengths(rows: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(rows, axis=1)
+
+
+def _worst(distances: np.ndarray, scale: np.ndarray) -> float:
+    """Infinite if anything isn't finite."""
+    return float(np.nan_to_num(distances / (scale + 1e-30), nan=np.inf, posinf=np.inf).max())
