@@ -12,12 +12,13 @@ from ovserve.converters.adoption.weights import is_export
 from ovserve.converters.formats import foreign_quantisation
 from ovserve.converters.held_files import delete_folder
 from ovserve.converters.manifest import CONFIG, ORIGIN, Origin, Task
-from ovserve.converters.shard_files import check_weights
+from ovserve.converters.shard_files import INDEX, SINGLE_FILE, check_weights, has_safetensors, read_index
 from ovserve.converters.source import Source
 from ovserve.converters.tokenizer import last_words
 from ovserve.graphs.errors import ModelError
 
 _DESCRIPTIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.pbtxt")
+_COPIED = [*_DESCRIPTIONS, "[0-9]_*/config.json"]
 _WEIGHT_FORMATS = {
     "int4": ["int4", "--group-size", "64", "--ratio", "1.0", "--group-size-fallback", "adjust"],
     "int4-mixed": ["int4", "--group-size", "64", "--ratio", "0.8", "--group-size-fallback", "adjust"],
@@ -39,22 +40,33 @@ def export(source: Source, task: Task, precision: str | None, folder: Path) -> N
         precision = precision or ("int4" if task == "generation" else "fp16")
         arguments = ["--task", _optimum_task(source, task), "--weight-format", *_WEIGHT_FORMATS[precision]]
         # transformers reads pickled weights that are on this disk already, but none is downloaded.
-        if not (source.is_local and any(file.startswith("pytorch_model") for file in source.files())):
-            check_weights(source)
+        pickled = source.is_local and any(file.startswith("pytorch_model") for file in source.files())
+        weights = [] if pickled and not has_safetensors(source) else check_weights(source)
         if not find_spec("optimum"):
             raise ModelError(f"{source.name} is converted by optimum-intel; install it with the extra ovserve[export].")
-        files = source.fetch([*_DESCRIPTIONS, "model*.safetensors"], download)
+        files = source.fetch([*_DESCRIPTIONS, *weights], download)
+        if weights not in ([], [SINGLE_FILE]) and set(weights) != set(read_index(source).values()):
+            files = _indexed(files, weights, download / "indexed")
         command = [sys.executable, "-P", "-m", __name__, "--model", str(files), *arguments, str(folder)]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode and (verdict := foreign_quantisation(source.read_json(CONFIG))):
             raise ModelError(f"{source.name} {verdict}.")
         if done.returncode:
             raise ModelError(f"optimum-intel can't convert {source.name}: {last_words(done.stderr, done.returncode)}.")
-    _copy(files, [*_DESCRIPTIONS, "[0-9]_*/config.json"], folder)
+    _copy(files, _COPIED, folder)
     delete_folder(download)
     (folder / ORIGIN).write_bytes(
         msgspec.json.encode(Origin(source.name, source.revision, precision or "copied", task))
     )
+
+
+def _indexed(files: Path, weights: list[str], folder: Path) -> Path:
+    """transformers finds shards by an index alone, and the source isn't ours to write to."""
+    folder.mkdir(parents=True, exist_ok=True)
+    _copy(files, _COPIED, folder)
+    weight_map = {file: str((files / file).absolute()) for file in weights}  # it takes the keys from the files
+    (folder / INDEX).write_bytes(msgspec.json.encode({"metadata": {}, "weight_map": weight_map}))
+    return folder
 
 
 def _optimum_task(source: Source, task: Task) -> str:

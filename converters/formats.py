@@ -1,5 +1,6 @@
 """Names the formats that ovserve can't convert, and says what to do about each."""
 
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -49,6 +50,11 @@ def foreign_file(path: Path) -> str:
     with path.open("rb") as file:
         gguf = file.read(len(_GGUF_MAGIC)) == _GGUF_MAGIC
     return GGUF if gguf else foreign_format([path.name]) or "is one file; name the folder that holds the whole model"
+
+
+def names_gguf(model: str) -> bool:
+    """A file, or a tag as in org/model-GGUF:Q4_K_M, which is how llama.cpp and Ollama name one on the hub."""
+    return bool(re.search(r"(\.gguf|gguf:[\w.-]+|:(ud-)?i?q\d_\w+)$", model, re.IGNORECASE))
 
 
 def is_lfs_pointer(path: Path) -> bool:

@@ -53,14 +53,14 @@ def find_roots(keys: Collection[str], source: str) -> Roots:
 
 
 def account_for(unused: Collection[str], blocks: tuple[str, ...], source: str) -> None:
-    """A tensor inside one of the `blocks` that we run would change its answers. Any other is only named."""
+    """A tensor of a head, or of one of the `blocks` that we run, would change its answers. Any other is only named."""
     unused = sorted(key for key in unused if not _NEEDLESS.fullmatch(key))
-    if adapters := [key for key in unused if ".lora_" in key and key.startswith(blocks)]:
+    if adapters := [key for key in unused if ".lora_" in key]:
         raise ModelError(
             f"{source} holds a PEFT adapter that isn't merged ({_some(adapters)}); merge it with merge_and_unload(), "
             "save the model, and pull that folder."
         )
-    if inside := [key for key in unused if key.startswith(blocks)]:
+    if inside := [key for key in unused if key.startswith(blocks) or ("lm_head." in key and "mtp." not in key)]:
         raise ModelError(
             f"{source} has tensors that its config.json has no place for ({_some(inside)}), and it would answer "
             "wrongly without them; correct the config, or use --engine genai."

@@ -7,11 +7,11 @@ from pathlib import PurePath
 from ovserve.converters.source import Source
 from ovserve.graphs.errors import ModelError
 
-_INDEX = "model.safetensors.index.json"
-_SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 _SHARD = re.compile(r"(?P<stem>.*?)(?P<number>\d{1,6})(?P<rest>-of-(?P<count>\d{1,6})\.safetensors)")
 # PEFT's and Mistral's, which name their tensors in other ways
-_FOREIGN = ("adapter_model", "consolidated")
+FOREIGN = ("adapter_model", "consolidated")
 
 
 def listed_safetensors(source: Source) -> list[str]:
@@ -19,30 +19,31 @@ def listed_safetensors(source: Source) -> list[str]:
 
 
 def has_safetensors(source: Source) -> bool:
-    return bool(_candidates(source)) or source.has(_SINGLE_FILE)
+    return bool(_candidates(source)) or source.has(SINGLE_FILE)
 
 
-def check_weights(source: Source) -> None:
-    for file in main_files(source, read_index(source)):
+def check_weights(source: Source) -> list[str]:
+    for file in (files := main_files(source, read_index(source))):
         source.require(file)
+    return files
 
 
 def read_index(source: Source) -> dict[str, str]:
     """The file of each tensor."""
-    if not (index := source.read_json(_INDEX, optional=True)):
+    if not (index := source.read_json(INDEX, optional=True)):
         return {}
     weight_map = index.get("weight_map")
     files = {key: str(file) for key, file in weight_map.items()} if isinstance(weight_map, dict) else {}
     if not files or any(PurePath(file).name != file for file in set(files.values())):
-        raise ModelError(f"{_INDEX} of {source.name} must map tensors to files beside it.")
+        raise ModelError(f"{INDEX} of {source.name} must map tensors to files beside it.")
     return files
 
 
 def main_files(source: Source, index: dict[str, str]) -> list[str]:
     """One that is named here may be missing, which reading it reports."""
     indexed, present = sorted(set(index.values())), _candidates(source)
-    if _SINGLE_FILE not in indexed and (_SINGLE_FILE in present if present else source.has(_SINGLE_FILE)):
-        return [_SINGLE_FILE]  # before the index, as in transformers
+    if SINGLE_FILE not in indexed and (SINGLE_FILE in present if present else source.has(SINGLE_FILE)):
+        return [SINGLE_FILE]  # before the index, as in transformers
     if indexed and (not present or set(present) >= set(indexed)):
         return indexed
     saves = _saves([file for file in present if file not in indexed])
@@ -59,7 +60,7 @@ def main_files(source: Source, index: dict[str, str]) -> list[str]:
 
 
 def _candidates(source: Source) -> list[str]:
-    return [file for file in listed_safetensors(source) if not file.startswith(_FOREIGN)]
+    return [file for file in listed_safetensors(source) if not file.startswith(FOREIGN)]
 
 
 def _saves(files: list[str]) -> list[list[str]]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ovserve.converters.prefetch import CONNECTIONS, Span
 from ovserve.converters.readahead import read_ahead
-from ovserve.converters.shard_files import listed_safetensors, main_files, read_index
+from ovserve.converters.shard_files import FOREIGN, listed_safetensors, main_files, read_index
 from ovserve.converters.source import InterruptedPullError, Source
 from ovserve.graphs.errors import ModelError
 
@@ -101,6 +101,10 @@ class Shards:
 
     def _add_unlisted(self, file: str) -> None:
         """A head or a tower is often added in a file of its own, which no index names."""
+        if file.startswith(FOREIGN):
+            return logger.warning(
+                "%s of %s is an adapter or a second copy, so it is left out.", file, self._source.name
+            )
         try:
             header = self._read_header(file)
         except InterruptedPullError:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from ovserve.converters.formats import GGUF, LFS_POINTER, foreign_file, foreign_format, is_lfs_pointer
+from ovserve.converters.formats import GGUF, LFS_POINTER, foreign_file, foreign_format, is_lfs_pointer, names_gguf
 from ovserve.converters.manifest import CONFIG
 from ovserve.converters.prefetch import Prefetcher, Span
 from ovserve.graphs.errors import ModelError
@@ -23,8 +23,6 @@ _HUB_URL = re.compile(
     r"(?:/(?:tree|blob|resolve|commit)/(?P<revision>refs/pr/\d+|[^/?#]+)[^?#]*)?/?(?:[?#].*)?",
     re.IGNORECASE,
 )
-# As in org/model-GGUF:Q4_K_M, which is how llama.cpp and Ollama name a file on the hub.
-_GGUF_TAG = re.compile(r"gguf:[\w.-]+$|:(ud-)?i?q\d_\w+$", re.IGNORECASE)
 
 
 class InterruptedPullError(ModelError):
@@ -178,7 +176,7 @@ def open_source(source: str, revision: str | None = None) -> Source:
         opened = FolderSource(path)
     elif path.is_file():
         raise ModelError(f"{source} {foreign_file(path)}.")
-    elif source.lower().endswith(".gguf") or _GGUF_TAG.search(source):
+    elif names_gguf(source):
         raise ModelError(f"{source} {GGUF}.")
     elif re.fullmatch(_HUB_ID, source):
         from ovserve.converters.hub import open_hub  # slow to import

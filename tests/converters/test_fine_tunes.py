@@ -4,10 +4,11 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import ovserve
 from tests.support.checkpoints import EMBEDDINGS, LANGUAGE, SHARD, in_shards, toy_tensors, weights_of, write_checkpoint
-from tests.support.models import DIRECT, TOY
+from tests.support.models import DIRECT, TOY, random_tokens, reference_logits, write_random_model
 
 TENSORS, ONE = toy_tensors(), np.ones(4, np.float32)
 TWO = ("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")
@@ -75,6 +76,7 @@ def test_every_layout_gives_the_same_model(pull, toy_fp16, caplog, name, remote)
     [
         ({"model.safetensors": TENSORS | {"v_head.summary.weight": ONE}}, {}, "no use for v_head.summary.weight"),
         (renamed(), {"vision_config": None}, "no use for model.visual."),
+        (renamed() | {"adapter_model.safetensors": {"base_model.lm_head.weight": ONE}}, {}, "is an adapter"),
         (renamed() | {SHARD: STALE}, {"index": True}, f"{SHARD} of"),
     ],
 )
@@ -90,6 +92,7 @@ def added(key):
 REFUSED = {
     r"no place for \(.*up_proj.bias": added(f"{LANGUAGE}layers.1.mlp.up_proj.bias"),
     r"no place for \(.*deepstack": added("model.visual.deepstack_merger_list.0.norm.weight"),
+    r"no place for \(lm_head.dense": added("lm_head.dense.weight"),
     "PEFT adapter that isn't merged": added(f"{LANGUAGE}layers.1.mlp.up_proj.lora_A.default.weight"),
     "a decoder under both": added("teacher.layers.0.input_layernorm.weight"),
     "lacks the tensor model.visual.pos_embed": {"model.safetensors": split("pos_embed")[0]},
@@ -103,6 +106,18 @@ REFUSED = {
 def test_what_would_answer_wrongly_is_refused(pull, message):
     with pytest.raises(ovserve.ModelError, match=message):
         pull(REFUSED[message])
+
+
+@pytest.mark.slow
+def test_shards_with_no_index_are_exported_too(tmp_path):
+    config = {"model_type": "gpt2", "n_embd": 64, "n_layer": 2, "n_head": 2}
+    source, tokens = write_random_model(tmp_path / "source", config), random_tokens(12)
+    expected = reference_logits(source, tokens)[-1].argmax()
+    for name, tensors in in_shards(load_file(source / "model.safetensors"), *TWO).items():
+        save_file(tensors, source / name, {"format": "pt"})
+    (source / "model.safetensors").unlink()
+    with ovserve.LLM(ovserve.Repository(tmp_path / "repo").pull(str(source), precision="fp16").folder) as llm:
+        assert llm.complete(tokens, temperature=0, max_tokens=1).tokens == [expected]
 
 
 def test_mlxs_own_layout_is_named(pull):

@@ -9,6 +9,7 @@ import msgspec
 from aiohttp import web
 
 from ovserve.backends.encoder_calls import embedding_inputs
+from ovserve.converters.formats import GGUF, names_gguf
 from ovserve.converters.manifest import Task
 from ovserve.errors import RequestError
 from ovserve.hosting.host import ModelHost
@@ -125,6 +126,8 @@ class OllamaAdapter:
     async def _pull(self, request: web.Request) -> web.StreamResponse:
         self._access.check_operator(request.remote)
         asked = parse(await read_json(request), Named)
+        if names_gguf(asked.reference[-256:]):
+            raise RequestError(f"{asked.reference} {GGUF}.", "model")
 
         async def statuses() -> AsyncGenerator[Json]:
             async with aclosing(pull(self._host, asked.reference)) as waits:
