@@ -1,6 +1,7 @@
 """A folder of models, each as `<name>/<version>/`."""
 
 import os
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from importlib import metadata
 from pathlib import Path
@@ -12,6 +13,7 @@ from ovserve.converters.manifest import CONFIG, Task
 from ovserve.converters.source import FolderSource, InterruptedPullError, Source, local_path, open_source, split_address
 from ovserve.errors import ModelError, UnknownModelError
 from ovserve.repository import names
+from ovserve.repository.checksums import record_checksums
 from ovserve.repository.layouts import Version, models_in, recognise, versions_in
 from ovserve.repository.removal import remove_folders
 from ovserve.repository.staging import publish, staging
@@ -109,7 +111,12 @@ class Repository:
         for other in kept:
             if holder := next((doomed[folder] for folder in other.folder.parents if folder in doomed), None):
                 raise ModelError(f"The folder of {holder} also holds {other}; remove that first.")
+        unshared = _digests(doomed.values()) - _digests(kept)
         remove_folders(self.root, list(doomed), " and ".join(references))
+        for digest in unshared:
+            from ovserve.placement.gpu_cache import forget  # slow to import
+
+            forget(digest)
         for parent in [parent for version in doomed.values() for parent in Path(version.name, "version").parents[:-1]]:
             with suppress(OSError):  # only if empty
                 (self.root / parent).rmdir()
@@ -121,6 +128,14 @@ class Repository:
                 if (origin := version.origin) and (origin.source, origin.revision) == (source.name, source.revision):
                     return version
         return None
+
+
+def _digests(versions: Iterable[Version]) -> set[str]:
+    digests = set()
+    for version in versions:
+        with suppress(ModelError):  # only a converted model has one, and a damaged one can still be removed
+            digests.add(version.manifest.digest)
+    return digests
 
 
 def _convert(source: Source, precision: str | None, engine: EngineName, task: Task | None, folder: Path) -> None:
@@ -136,6 +151,7 @@ def _convert(source: Source, precision: str | None, engine: EngineName, task: Ta
             convert(source, precision, folder)
         else:
             export(source, task, precision, folder)
+            record_checksums(folder, "*.xml", "*.bin")
     except Exception as error:
         if not isinstance(error, InterruptedPullError):
             with suppress(OSError):

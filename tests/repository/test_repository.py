@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import ovserve
+from ovserve.placement import gpu_cache
 from tests.support.clock import Clock
 from tests.support.hub import command, run_cli
 from tests.support.models import TOY, copy_toy, edit_json
@@ -35,6 +36,14 @@ def test_removing_takes_only_versions(stocked):
     assert list(map(str, stocked.remove("toy@2"))) == ["toy@2"]
     assert list(map(str, stocked.remove("toy") + stocked.remove("org/toy"))) == ["toy@1", "toy@10", "org/toy@1"]
     assert sorted(path.name for path in stocked.root.glob("*/*")) == ["007", "1", "11", "3.tmp"]
+
+
+def test_compiled_stages_go_with_the_last_copy_of_their_model(stocked, toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_cache, "user_cache_path", lambda _: tmp_path / ".cache")
+    (stages := gpu_cache._model_folder(toy.manifest.digest)).mkdir(parents=True)
+    for name, kept in (("toy", True), ("org/toy", False)):
+        stocked.remove(name)
+        assert stages.exists() == kept
 
 
 def hold(monkeypatch, method, name, times):
