@@ -50,8 +50,9 @@ def edit_config(options: argparse.Namespace, model_options: dict[str, Any]) -> N
 
     def from_config(folder: str) -> str:
         """A path is relative to the config, but OVMS's own examples also give one from the working folder."""
-        meant_here = Path(folder).exists() and not (path.parent / folder).exists()
-        return str(Path(folder).absolute() if meant_here else folder)
+        if not (here := Path(folder).absolute()).exists() or (path.parent / folder).exists():
+            return folder
+        return str(here.relative_to(home) if here.is_relative_to(home := path.parent.absolute()) else here)
 
     if options.model_path:
         base = from_config(options.model_path)
