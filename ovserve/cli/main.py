@@ -68,6 +68,7 @@ def _parse(line: list[str]) -> argparse.Namespace:
     pull = command("pull", "models:pull", "convert a model into the next version in the repository")
     pull.add_argument("source", metavar="SOURCE", help="a Hugging Face id or a folder")
     pull.add_argument("--name", help="(default: the id, or the folder's name)")
+    pull.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the hub (default: main)")
     pull.add_argument("--if-changed", action="store_true", help="do nothing if this revision has been pulled")
     add_precision(pull)
     add_engine(pull)

@@ -11,7 +11,7 @@ from ovserve.settings import EngineName
 
 def pull(options: Namespace) -> None:
     engine: EngineName = options.engine or "auto"
-    repository, revision = Repository(options.repo), vars(options).get("revision")
+    repository, revision = Repository(options.repo), options.revision
     if options.if_changed and (latest := repository.up_to_date(options.source, revision)):
         return print(f"{latest} is up to date.")
     version = repository.pull(
