@@ -99,6 +99,8 @@ class ProcessGroup:
 def on_termination(loop: "AbstractEventLoop", callback: Callable[[], object]) -> None:
     if WINDOWS:
         signal.signal(TERMINATION, lambda *_: loop.call_soon_threadsafe(callback))
+        # A busy loop's wake-ups can fill its socket, and then a signal would print a traceback, though it isn't lost.
+        signal.set_wakeup_fd(signal.set_wakeup_fd(-1), warn_on_full_buffer=False)
     else:
         loop.add_signal_handler(TERMINATION, callback)
 

@@ -38,7 +38,7 @@ def reader_has_left(error: Exception) -> bool:
     if not isinstance(error, OSError) or error.errno not in (errno.EPIPE, errno.EINVAL):
         return False
     try:
-        sys.stdout.flush()
+        print(flush=True)  # the error may have come from elsewhere
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return True
