@@ -9,6 +9,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from ovserve.converters.held_files import delete_folder
 from ovserve.converters.manifest import FORMAT
 from ovserve.converters.source import FolderSource
 from ovserve.errors import ModelError
@@ -32,7 +33,7 @@ def derived(source: FolderSource, purpose: str, make: Callable[[Path], object]) 
                 if not _is_whole(target):
                     if target.exists():
                         logger.warning("What the cache has of %s is damaged or outdated.", source.name)
-                        shutil.rmtree(target)
+                        delete_folder(target)
                     _forget_outdated(root, home, source.revision)
                     logger.info("Preparing %s in %s", source.name, home)
                     make(folder)

@@ -10,7 +10,7 @@ from ovserve.repository.checksums import CHECKSUMS, read_checksums, verify_files
 from ovserve.repository.layouts import Version, model_files
 
 _FLOAT_BYTES = {"f16": 2, "bf16": 2, "f32": 4}
-_LEAST_FACTORS, _PIECE_BYTES = 64, 1 << 16
+_LEAST_FACTORS, _PIECE_BYTES = 64, 4096
 
 
 def verify(version: Version) -> None:

@@ -1,10 +1,13 @@
+import io
 import os
 import pty
 import subprocess
 
 import pytest
 
+from ovserve import RequestError
 from ovserve.settings import parse_size
+from ovserve.streams import read_input
 from tests.support.hub import command, run_cli
 from tests.support.models import TOY
 
@@ -22,6 +25,18 @@ def test_run_reads_a_pipe_and_takes_options_anywhere(repository, toy):
     arguments = ["run", "toy", "--repo", repository.root, "--no-think", "--temperature", 0]
     piped, placed = run_cli(*arguments, input="Count from 1 to 3\n"), run_cli(*arguments, "Count from 1 to 3")
     assert (piped.stdout, piped.stderr) == (placed.stdout, placed.stderr) == ("1, 2, 3\n", "")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_piped_text_loses_its_byte_order_mark(monkeypatch, encoding):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("é\r\n模".encode(encoding)), "utf-8"))
+    assert read_input() == "é\n模"
+
+
+def test_piped_bytes_that_are_not_text_are_refused(monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9"), "utf-8"))
+    with pytest.raises(RequestError, match="not UTF-8 text"):
+        read_input()
 
 
 def test_a_chat_remembers_until_it_is_cleared(repository, toy):

@@ -3,7 +3,6 @@ import json
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import openai
 import psutil
@@ -18,7 +17,7 @@ from ovserve.protocols.server import Listener, serving
 from ovserve.worker import client as worker_client
 from tests.support.classic import factor, write_scaler
 from tests.support.models import user
-from tests.support.server import eventually, served
+from tests.support.server import eventually, has_ended, served
 
 # A worker whose engine does this in place of its fifth step.
 FAULTY = """
@@ -33,12 +32,6 @@ runpy.run_module("ovserve.worker", run_name="__main__")
 def add(server):
     reply = server.chat.completions.create(model="toy", messages=user("What is 2 + 2?"), temperature=0)
     return reply.choices[0].message.content
-
-
-def has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_a_killed_or_frozen_worker_harms_only_its_own_requests(repository, toy, tmp_path):

@@ -1,20 +1,24 @@
+import asyncio
 import shutil
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
+from ovserve.hosting.host import ModelHost
+from ovserve.hosting.limits import Limits
+from ovserve.hosting.offers import Offer
+from ovserve.protocols.access import Access
+from ovserve.protocols.server import serving
+from ovserve.worker.client import ProcessWorker
 from tests.support.classic import factor, write_scaler
+from tests.support.damage import overwrite, publish, zero_half
 from tests.support.models import unpack, user
 from tests.support.server import eventually, served
 
 DIRECT = {"temperature": 0, "extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
-
-
-def publish(version, target):
-    shutil.copytree(version.folder, hidden := target.with_name(f"{target.name}.tmp"))
-    hidden.rename(target)
 
 
 def count(server, model="m"):
@@ -80,8 +84,7 @@ def test_a_running_request_finishes_on_its_version_and_a_bad_one_displaces_nothi
     publish(toy, tmp_path / "m/1")
     with served("m", "--repo", tmp_path, "--poll-interval", 0.1) as server:
         shutil.copytree(toy.folder, corrupt := tmp_path / "m/2.tmp")
-        weights = (corrupt / "head.bin").read_bytes()
-        (corrupt / "head.bin").write_bytes(bytes(len(weights)))
+        weights = zero_half(corrupt / "head.bin")
         corrupt.rename(tmp_path / "m/2")
         shutil.copytree(toy.folder, tmp_path / "m/3", ignore=shutil.ignore_patterns("head.*"))
         eventually(lambda: "head.bin is corrupt" in server.log and "head.bin is missing" in server.log)
@@ -92,7 +95,7 @@ def test_a_running_request_finishes_on_its_version_and_a_bad_one_displaces_nothi
         assert server.states() == {"m@1": "READY", "m@2": "UNAVAILABLE", "m@3": "UNAVAILABLE"}
 
         endless = server.endless("m")
-        (tmp_path / "m/2/head.bin").write_bytes(weights)
+        overwrite(tmp_path / "m/2/head.bin", weights)
         for chunk in endless:
             assert chunk.system_fingerprint == "m@1"
             if "'m' is now version 2" in server.log:
@@ -102,6 +105,28 @@ def test_a_running_request_finishes_on_its_version_and_a_bad_one_displaces_nothi
         assert len(server.workers()) == 2
         endless.close()
         eventually(lambda: len(server.workers()) == 1)
+
+
+def test_a_version_whose_worker_dies_while_loading_is_tried_again(tmp_path, monkeypatch):
+    for number in (1, 2):
+        write_scaler(tmp_path / f"m/{number}", number)
+    commands = [[sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"]]
+
+    async def start(hang_seconds):
+        with monkeypatch.context() as patch:
+            if commands:
+                patch.setattr("ovserve.worker.client._COMMAND", commands.pop())
+            return await ProcessWorker.start(hang_seconds)
+
+    async def run():
+        host = ModelHost(lambda: [Offer("m", tmp_path / "m")], Limits(), start_worker=start)
+        async with serving(host, Access(), None, None), asyncio.timeout(120):
+            async with host.use("m") as lease:
+                assert lease.version.number == 1
+            while host.models["m"].default.number != 2:
+                await asyncio.sleep(0.05)
+
+    asyncio.run(run())
 
 
 @pytest.mark.slow

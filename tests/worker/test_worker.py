@@ -1,8 +1,10 @@
 import asyncio
+import os
 import sys
 from pathlib import Path
 
 import openai
+import psutil
 import pytest
 
 from ovserve.backends.native import NativeBackend
@@ -12,10 +14,26 @@ from ovserve.worker import client as worker_client
 from ovserve.worker.client import ProcessWorker
 from ovserve.worker.watchdog import held_memory
 from tests.support.models import user
-from tests.support.server import served
+from tests.support.server import eventually, has_ended, served
 
 # As a driver that expands the weights would, though it stops at 1 GiB.
 GREEDY = "import time; held = [bytearray(b'x' * (8 << 20)) for _ in range(128) if not time.sleep(0.01)]"
+
+BUSY = "import time\nwhile time.process_time() < 1.5: pass"
+# A worker that starts a child, and then says both their ids.
+FAMILY = """
+import os, subprocess, sys, time
+from ovserve.worker import messages
+child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"], stdout=subprocess.DEVNULL)
+sys.stdout.buffer.write(messages.encode(messages.Started(os.getpid())))
+sys.stdout.buffer.write(messages.encode(messages.Heartbeat(messages.Status(running=child.pid))))
+sys.stdout.flush()
+time.sleep(100)
+"""
+
+
+def in_child(program):
+    return f"import subprocess, sys; sys.exit(subprocess.call([sys.executable, '-c', {program!r}]) or 7)"
 
 
 def load(version, limit=8 << 30, hang_seconds=120, *, opened=True):
@@ -27,7 +45,8 @@ def load(version, limit=8 << 30, hang_seconds=120, *, opened=True):
             if opened:
                 await worker.open(version, Settings("CPU"), limit)
             await worker.load(limit, limit)
-            return Path(f"/proc/{worker.process.pid}/status").read_text().split()
+            assert Path(f"/proc/{worker.pid}/fd/0").resolve() == Path(os.devnull)  # or DLLs would wait for it
+            return Path(f"/proc/{worker.pid}/status").read_text().split()
         finally:
             worker.close()
             await worker.ended
@@ -39,14 +58,34 @@ def load(version, limit=8 << 30, hang_seconds=120, *, opened=True):
     ("program", "message"),
     [
         (GREEDY, r"stopped at [34]\d\d MiB, over the limit of 300 MiB"),
+        (in_child(GREEDY), "over the limit of 300 MiB"),
+        (in_child(BUSY), "exited with status 7"),
         ("import os; os.kill(os.getpid(), 9)", "ended by signal 9 while loading"),
-        ("import time; time.sleep(60)", "did no work for 2 s"),
+        ("import time; time.sleep(60)", "did no work for 1 s"),
     ],
 )
 def test_a_load_that_goes_wrong_is_an_error(toy, monkeypatch, program, message):
     monkeypatch.setattr(worker_client, "_COMMAND", [sys.executable, "-c", program])
     with pytest.raises(ModelError, match=message):
-        load(toy, 300 << 20, 2, opened=False)
+        load(toy, 300 << 20, 1, opened=False)
+
+
+@pytest.mark.parametrize("end", [ProcessWorker.close, lambda worker: psutil.Process(worker.pid).kill()])
+def test_a_worker_behind_a_launcher_is_found_and_leaves_nothing_behind(monkeypatch, end):
+    monkeypatch.setattr(worker_client, "_COMMAND", [sys.executable, "-c", in_child(FAMILY)])
+
+    async def run():
+        worker = await ProcessWorker.start(120)
+        async with asyncio.timeout(60):
+            while not worker.status.running:
+                await asyncio.sleep(0.01)
+            child = psutil.Process(worker.status.running)
+            assert child.ppid() == worker.pid != worker.process.pid
+            end(worker)
+            await worker.ended
+        eventually(lambda: has_ended(child), 30)
+
+    asyncio.run(run())
 
 
 def test_the_watchdog_ends_a_load_when_the_machine_runs_out(toy, monkeypatch):
