@@ -24,6 +24,7 @@ class Target:
     exact: bool
     threads: int | None = None
     cache: Path | None = None  # keeps compiled stages
+    hw_matmul: bool = False
 
     @property
     def remote(self) -> bool:
@@ -39,6 +40,10 @@ class Target:
         properties: dict[str, Any] = {"KV_CACHE_PRECISION": "f32" if self.exact else "f16"}
         if self.exact:
             properties |= EXACT_PROPERTIES
+        elif self.hw_matmul:
+            # With XMX the plugin gives a token's 8-bit activations one scale, which outliers ruin. It makes this
+            # exception itself for a whole Qwen3.5, but can't tell that a stage of attention is part of one.
+            properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 128
         optional = {"INFERENCE_NUM_THREADS": self.threads, "CACHE_DIR": self.cache and str(self.cache)}
         return properties | {name: value for name, value in optional.items() if value}
 

@@ -41,10 +41,13 @@ class Builder:
     def compile(self, planned: StagePlan) -> CompiledStage:
         assert self.gpu
         if planned.name not in self._compiled:
-            target = Target(self.gpu.device, self.settings.exact, cache=self.cache)
+            target = Target(self.gpu.device, self.settings.exact, cache=self.cache, hw_matmul=self.gpu.hw_matmul)
             form = PagedForm(self.stored.architecture, gather_experts=planned.experts == "gather")
             self._compiled[planned.name] = CompiledStage(self.stored, self.stages[planned.name], target, form)
         return self._compiled[planned.name]
+
+    def discard(self, planned: StagePlan) -> None:
+        self._compiled.pop(planned.name, None)
 
     @cached_property
     def stages(self) -> dict[str, Stage]:

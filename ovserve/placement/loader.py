@@ -57,13 +57,15 @@ class Loader:
                 continue
             self.findings[trial.subject] = known[trial.key]
             if trial.key in earlier:
-                logger.warning("The GPU failed a check with driver %s. `ovserve check` tries again.", cache.verdict.driver)
+                logger.warning(
+                    "The GPU failed a check with driver %s. `ovserve check` tries again.", cache.verdict.driver
+                )
             plan = self._ban(plan, trial, known[trial.key])
         self.findings |= {trial.subject: known[trial.key] for trial in trials_of(plan)}
         return plan
 
     def _examine(self, trials: list[Trial], plan: Plan, builder: Builder, cache: gpu_cache.GpuCache) -> None:
-        logger.info("Compiling for %s, and checking it against the CPU. Later loads are quicker.", cache.verdict.gpu)
+        logger.warning("Compiling for %s and checking its results, which later loads won't need.", cache.verdict.gpu)
         findings = process.examine(builder, plan, trials)
         cache.verdict.findings.update(zip((trial.key for trial in trials), findings, strict=False))
         if findings[-1].failure:  # it may have ended in the middle of a file

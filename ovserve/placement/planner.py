@@ -69,6 +69,7 @@ class Planner:
     ram: int
     gpu: Gpu | None = None
     banned: Mapping[str, str] = field(default_factory=dict)  # kinds of stage that the GPU failed, and how
+    granted: int = _MANY  # of a card that other models use too. It bounds only the caches beyond the working context.
 
     def plan(self) -> Plan:
         model, asked = self.size.model, self.settings.context_length
@@ -123,12 +124,10 @@ class Planner:
             return f"a tensor is over the GPU's limit of {format_size(self.gpu.max_buffer)} for one buffer"
         host, device = self._loads(on_gpu)
         # The default context, and a few clients, are not given up for the sake of one more stage.
-        rows = min(_FEW_ROWS, self.settings.max_sequences + self._wanted_saved_rows)
-        needed = device.fixed + device.for_contexts(self._wanted_context, rows)
+        needed = device.fixed + self._working_caches(device)
         if needed > self.gpu.memory * _GPU_SHARE:
             return f"the GPU's {format_size(self.gpu.memory)} is full"
-        # While a stage compiles, its weights are in host memory too.
-        if self._least(host) + stage.dense + stage.experts + needed * self._shares_ram > self.ram:
+        if self._least(host) + self._while_loading(on_gpu) + needed * self._shares_ram > self.ram:
             return f"the GPU would need more of the {format_size(self.ram)} of RAM than is left"
         return None
 
@@ -148,6 +147,11 @@ class Planner:
             host += _Load(self.size.mtp.dense, self.size.mtp.experts, self.size.block_bytes(self._kv_size))
         return host, device
 
+    def _while_loading(self, on_gpu: set[str]) -> int:
+        """A stage is held twice while it is built or checked, and a GPU's canaries have a process of their own."""
+        largest = max(stage.dense + stage.experts * (stage.stage.name in on_gpu) for stage in self.size.stages)
+        return largest + (RUNTIME_BYTES + GPU_RUNTIME_BYTES) * bool(on_gpu)
+
     def _drafts(self, on_gpu: set[str]) -> bool:
         """The MTP head runs on the CPU, which would hold a GPU back."""
         return bool(self.size.mtp and self.settings.speculation and not on_gpu)
@@ -158,7 +162,7 @@ class Planner:
         room = max(free - in_ram.mapped - self._vision_bytes, min(free / 4, _CROWDED_CACHE_BYTES)) * _CACHE_SHARE
         tokens = self._step_tokens(on_gpu)
         if on_gpu:
-            return self._gpu_capacity(in_ram, device, int(room), tokens)
+            return self._gpu_capacity(in_ram, device, int(min(room, free - self._while_loading(on_gpu))), tokens)
         return self._cpu_capacity(in_ram, int(min(room, self.settings.cache_limit or room)), tokens)
 
     def _cpu_capacity(self, load: _Load, room: int, tokens: int) -> Capacity:
@@ -179,6 +183,7 @@ class Planner:
         # A card's memory has no other use, but an integrated GPU's is the system's.
         context = self._wanted_context if gpu.shares_ram else self._longest_context
         wanted = _MANY if limit else device.for_contexts(context, 1) + _GPU_CACHE_BYTES
+        wanted = min(wanted, max(self.granted - device.fixed, self._working_caches(device)))
         whole = in_ram if gpu.shares_ram else in_ram + device
         budgets = [(in_ram, room), (device, min(int(gpu.memory * _GPU_SHARE) - device.fixed, wanted))]
         budgets += [(replace(whole, attention=0), limit)] if limit else []
@@ -213,6 +218,10 @@ class Planner:
         )
         return replace(capacity, partitions=partitions, prefill_partitioned=partitioned)
 
+    def _working_caches(self, device: _Load) -> int:
+        rows = min(_FEW_ROWS, self.settings.max_sequences + self._wanted_saved_rows)
+        return device.for_contexts(self._wanted_context, rows)
+
     def _wanted_blocks(self, sequences: int) -> int:
         return (sequences + _SAVED_CONTEXTS * self.settings.prefix_cache) * blocks_for(self._longest_context)
 
@@ -236,7 +245,7 @@ class Planner:
             "RAM",
             self.ram,
             loaded,
-            peak=loaded + max(stage.weights for stage in stages),
+            peak=loaded + self._while_loading({stage.name for stage in stages if stage.device == "GPU"}),
             mapped=host.mapped,
             caches=min(host.caches(*fullest) + device_caches * self._shares_ram, capacity.budget + capacity.row_bytes),
             vision=self._vision_bytes,

@@ -23,6 +23,22 @@ def test_a_short_prompt_passes_a_long_one_which_still_advances():
     assert machine.step() == {long: 64, short: 20, middle: 172}
 
 
+@pytest.mark.parametrize("prefill_partitioned", [False, True])
+def test_a_step_stays_within_attentions_scratch(prefill_partitioned):
+    machine = Machine(replace(ROOMY, sequences=30, partitions=200, prefill_partitioned=prefill_partitioned))
+    ends = {machine.start([n] * length): length + 40 for n, length in enumerate([3000] + [5] * 29)}
+    sizes = []
+    while ends:
+        counts = machine.step()
+        if prefill_partitioned or set(counts.values()) == {1}:
+            assert sum(counts.values()) * -(-max(sequence.computed for sequence in counts) // 256) <= 200
+        sizes.append(sum(counts.values()))
+        for sequence in [sequence for sequence, end in ends.items() if len(sequence.tokens) >= end]:
+            machine.scheduler.remove(sequence)
+            del ends[sequence]
+    assert max(sizes) == (200 if prefill_partitioned else 256)
+
+
 def test_state_is_kept_at_boundaries_at_ends_and_where_prompts_were_seen_to_part():
     machine, common = Machine(), list(range(300))
     assert machine.finish(machine.start([*common, 1, 1], boundaries=(100,))) == [0]

@@ -6,27 +6,23 @@ import pytest
 from ovserve.converters.source import FolderSource
 from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import ModelError
-from ovserve.placement.gpus import profile_names, read_profile
+from ovserve.placement.gpus import Gpu, find_gpu, profile_names, read_profile
 from ovserve.placement.planner import Planner
 from ovserve.placement.sizes import measure_source, measure_stored
 from ovserve.settings import Settings
 from tests.support.hub import run_cli
+from tests.support.shapes import CODER, DENSE_8B, QWEN_4B, QWEN_27B, QWEN_35B
 
 GIB = 1 << 30
-COMMON = {"max_position_embeddings": 262144, "head_dim": 128, "num_attention_heads": 32, "num_key_value_heads": 4}
-# The dimensions of Qwen3-Coder-30B-A3B, and of a dense model of 8 G weights.
-CODER = COMMON | {"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48}
-CODER |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
-DENSE = COMMON | {"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 4096, "num_hidden_layers": 36}
-DENSE |= {"intermediate_size": 12288}
 
 
 @pytest.fixture
 def planned(tmp_path):
-    def plan(config, profile=None, ram=96 * GIB, precision=None, gpu_changes=None, **settings):
+    def plan(config, profile=None, ram=96 * GIB, precision=None, gpu_changes=None, granted=2**62, **settings):
         (tmp_path / "config.json").write_text(json.dumps(config))
         gpu = profile and replace(read_profile(profile, ram), **gpu_changes or {})
-        return Planner(measure_source(FolderSource(tmp_path), precision), Settings(**settings), ram, gpu).plan()
+        size = measure_source(FolderSource(tmp_path), precision)
+        return Planner(size, Settings(**settings), ram, gpu, granted=granted).plan()
 
     return plan
 
@@ -36,7 +32,7 @@ def devices(plan):
 
 
 @pytest.mark.parametrize("profile", profile_names())
-@pytest.mark.parametrize("config", [CODER, DENSE], ids=["moe", "dense"])
+@pytest.mark.parametrize("config", [CODER, DENSE_8B, QWEN_4B, QWEN_35B], ids=["moe", "dense", "4B", "35B"])
 @pytest.mark.parametrize("device", ["AUTO", "GPU"])
 @pytest.mark.parametrize("ram", [4 * GIB + (1 << 29), 16 * GIB, 96 * GIB])
 def test_every_plan_fits_and_experts_never_expand(planned, profile, config, device, ram):
@@ -46,6 +42,7 @@ def test_every_plan_fits_and_experts_never_expand(planned, profile, config, devi
     assert plan.memories[0].peak <= ram or not plan.uses_gpu
     assert sum(stage.weights + stage.scratch for stage in plan.stages if stage.device == "GPU") < gpu.memory
     assert plan.context_length >= 512
+    assert not plan.capacity.partitions or plan.capacity.partitions * 256 >= plan.context_length
     for stage in plan.stages:
         assert (stage.device == "CPU") == bool(stage.reason)
         assert stage.experts != "fused" or gpu.hw_matmul
@@ -66,7 +63,66 @@ def test_a_discrete_gpu_takes_what_fits(planned):
     assert 12 < counts[0] < counts[1] < 25
     assert list(planned(CODER, "arc-b580").reasons()) == ["the GPU's 11.3 GiB is full"]
     assert devices(planned(CODER, "arc-b580", context_length=65536)).count("GPU") < counts[0]
-    assert set(devices(planned(DENSE, "arc-b580"))) == {"GPU"}
+    assert set(devices(planned(DENSE_8B, "arc-b580"))) == {"GPU"}
+
+
+def test_a_cards_free_memory_serves_the_context(planned):
+    small, large = planned(QWEN_4B, "arc-a770"), planned(QWEN_27B, "arc-a770")
+    assert (set(devices(small)), small.context_length) == ({"GPU"}, 262144)
+    assert (small.clients > 32, large.clients >= 4, large.context_length >= 32768) == (True, True, True)
+    assert large.memories[1].loaded > 0.93 * large.memories[1].available
+    # It takes no more than its context can use.
+    assert planned(QWEN_4B, "arc-a770", context_length=8192).memories[1].loaded < 5.5 * GIB
+
+
+def test_a_share_of_a_card_bounds_all_but_the_working_context(planned):
+    least, some = (planned(QWEN_4B, "arc-a770", granted=size) for size in (1, 8 * GIB))
+    assert (least.context_length, least.clients, set(devices(least))) == (32768, 4, {"GPU"})
+    assert 7.8 * GIB < some.memories[1].loaded <= 8 * GIB
+
+
+@pytest.mark.parametrize("profile", ["arc-a770", "igpu"])
+def test_the_context_is_reserved_before_rows_of_state(planned, profile):
+    for limit in (GIB // 2, GIB + (100 << 20), 3 * GIB):
+        plan = planned(QWEN_4B, profile, cache_limit=limit)
+        assert 0.95 * limit < plan.memories[-1].caches <= limit
+        assert plan.context_length >= min(32768, (limit - (60 << 20)) // 32768)
+
+
+def test_on_the_cpu_rows_that_no_client_uses_cost_no_context(planned):
+    plan = planned(QWEN_4B, cache_limit=2 * GIB)
+    assert (plan.context_length > 60_000, plan.clients > 16, plan.capacity.budget <= 2 * GIB) == (True, True, True)
+
+
+def test_attentions_scratch_is_counted_and_bounded(planned):
+    """Each stage takes tokens x heads x (head size + 2) x partitions x 4 bytes, which at full steps is 4 GiB."""
+    without, with_xmx = (planned(QWEN_4B, profile, context_length=32768) for profile in ("igpu", "igpu-xe2"))
+    for plan in (without, with_xmx):
+        assert plan.stages[0].scratch > plan.capacity.partitions * 16 * 258 * 4
+        assert sum(stage.scratch for stage in plan.stages) < 1.25 * GIB
+    assert (without.capacity.prefill_partitioned, with_xmx.capacity.prefill_partitioned) == (True, False)
+    assert without.capacity.tokens_beside(4096) == 256
+    assert 32 <= without.capacity.tokens_beside(32768) < 64
+
+
+def test_exact_modes_rows_are_float32(planned):
+    half, exact = (planned(QWEN_4B, "arc-a770", exact=exact).capacity for exact in (False, True))
+    assert (exact.row_bytes, exact.block_bytes) == (2 * half.row_bytes, 2 * half.block_bytes)
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    {"GPU": "GPU.2", "AUTO": "GPU.2", "GPU.0": "GPU.0", "AUTO:GPU,CPU": "GPU.2", "AUTO:GPU.5,CPU": None}.items(),
+)
+def test_gpu_means_intels_discrete_card_first(monkeypatch, setting, expected):
+    present = [
+        Gpu("Intel iGPU", 60 * GIB, GIB, True, shares_ram=True, device="GPU.0"),
+        Gpu("Another maker's card", 24 * GIB, GIB, False, shares_ram=False, device="GPU.1"),
+        Gpu("Intel Arc", 12 * GIB, GIB, True, shares_ram=False, device="GPU.2"),
+    ]
+    monkeypatch.setattr("ovserve.placement.gpus._gpu_numbers", lambda: range(3))
+    monkeypatch.setattr("ovserve.placement.gpus._describe", present.__getitem__)
+    assert getattr(find_gpu(setting), "device", None) == expected
 
 
 def test_an_integrated_gpu_shares_the_ram(planned):
@@ -80,7 +136,7 @@ def test_experts_that_the_gpu_cant_fuse_stay_on_the_cpu(planned):
 
 
 def test_the_limit_for_one_buffer_holds_for_weights_and_caches(planned):
-    plan = planned(DENSE, "arc-a770", gpu_changes={"max_buffer": 26 << 20})
+    plan = planned(DENSE_8B, "arc-a770", gpu_changes={"max_buffer": 26 << 20})
     assert devices(plan) == ["GPU"] * 9 + ["CPU"]
     assert "one buffer" in plan.stages[-1].reason
     assert plan.cache_tokens * 4 * 128 * 2 <= 26 << 20

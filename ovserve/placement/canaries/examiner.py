@@ -3,20 +3,19 @@
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from contextlib import nullcontext
+from functools import cached_property, partial
 from importlib.resources import files
 
 import numpy as np
 
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.engine.paged_segment import CompileError
-from ovserve.engine.runner import Runner, Segment
 from ovserve.graphs.errors import format_size, reason_for
 from ovserve.placement import gpus
 from ovserve.placement.builder import Builder
-from ovserve.placement.canaries.reference import TOLERANCE, Reference, relative_error
-from ovserve.placement.canaries.script import Script, full_script, short_script
+from ovserve.placement.canaries.reference import TOLERANCE, Reference, relative_errors
+from ovserve.placement.canaries.script import Guard, Script, full_script, short_script
 from ovserve.placement.canaries.trials import Finding, Trial
 from ovserve.placement.plan import Plan, StagePlan
 
@@ -27,73 +26,92 @@ _QUIET_SECONDS, _QUIET_WORK_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 0.01, 300
 _SHORT_OF_MEMORY = re.compile(r"OUT_OF_\w+|alloc", re.IGNORECASE)
 
 
+# By subject, the error of each token.
+Errors = dict[str, np.ndarray]
+
+
+class _TooLargeError(Exception):
+    pass
+
+
 class Examiner:
-    def __init__(
-        self, builder: Builder, plan: Plan, guard: Callable[[], AbstractContextManager[object]] = nullcontext
-    ) -> None:
-        """`guard` is entered for each run of a script on the GPU."""
+    def __init__(self, builder: Builder, plan: Plan, guard: Guard = nullcontext) -> None:
         self._builder, self._stored, self._plan, self._guard = builder, builder.stored, plan, guard
 
     def examine(self, trials: list[Trial]) -> Iterator[Finding]:
         """It stops at the first failure, which changes the plan."""
         for trial in trials:
             try:
-                finding = self._try_canary(trial, trial.stage) if trial.stage else self._try_whole()
-            except (CompileError, RuntimeError) as error:
-                compiling = isinstance(error, CompileError)
-                reason = error.reason if isinstance(error, CompileError) else reason_for(error)
-                failure = f"{trial.subject} failed to {'compile' if compiling else 'run'} ({reason})"
-                finding = Finding(None, failure, compiling, lasting=not _SHORT_OF_MEMORY.search(reason))
+                finding = self._judge(partial(self._try_canary, trial) if trial.stage else self._try_whole)
+            except _TooLargeError as error:
+                finding = Finding(None, f"{trial.subject} took {error}", contained=True)
+            except CompileError as error:
+                finding = _failed(f"{trial.subject} failed to compile", error.reason, contained=True)
+            except RuntimeError as error:
+                finding = _failed(f"{trial.subject} failed to run", reason_for(error), contained=False)
             yield finding
             if finding.failure:
                 break
 
-    def _try_canary(self, trial: Trial, planned: StagePlan) -> Finding:
-        recurrent = self._plan.capacity.row_bytes > 0
-        script = full_script(self._text, self._plan.capacity.step_tokens, recurrent=recurrent)
+    def _judge(self, attempt: Callable[[list[int]], Errors]) -> Finding:
+        """In a real model the odd token is on the verge of becoming an attention sink, and any rounding moves it far.
+
+        That goes with the text, while a fault goes with a token's place in its step. So if only a few tokens are
+        wrong, the same steps are taken with other text, and each place must be right once.
+        """
+        errors = attempt(self._texts[0])
+        if all(map(_few_are_wrong, errors.values())) and max(map(np.max, errors.values())) > TOLERANCE:
+            again = attempt(self._texts[1])
+            errors = {name: np.minimum(e, errors[name]) if _few_are_wrong(e) else e for name, e in again.items()}
+        for subject, found in errors.items():
+            if np.isinf(found).any():
+                return Finding(None, f"{subject} gives values that aren't finite")
+            if found.max() > TOLERANCE:
+                return Finding(float(found.max()), f"{subject} disagrees with the CPU")
+        return Finding(float(max(map(np.max, errors.values()))))
+
+    def _try_canary(self, trial: Trial, text: list[int]) -> Errors:
+        planned, capacity = trial.stage, self._plan.capacity
+        assert planned
+        script = full_script(text, capacity.step_tokens, recurrent=capacity.row_bytes > 0)
         inputs = self._embedded(script)
         reference = Reference(self._stored, self._builder.stages[planned.name], script, inputs)
-        before, planned_bytes = self._used_memory(), planned.weights + planned.scratch
+        self._builder.discard(planned)  # so that it starts with the kernels for any shape
+        before = self._used_memory()
         self._builder.compile(planned)
-        # Steps on weights that have been expanded could exhaust the machine.
-        if excess := self._excess(trial, before, planned_bytes):
-            return excess
+        self._check_memory(planned, before)  # steps on weights that have been expanded could exhaust the machine
         compiled = self._used_memory()
         segment = self._builder.segment([planned], script.capacity)
         caches = self._used_memory() - compiled
-        error = reference.error(self._run(script, segment, inputs))
-        if error <= TOLERANCE:
+        errors = reference.errors(script.run(segment, inputs, self._guard))
+        if _few_are_wrong(errors):
             wait_for_kernels()
-            error = max(error, reference.error(self._run(script, segment, inputs)))
-        return self._excess(trial, before + caches, planned_bytes) or _judged(error, trial.subject)
+            errors = np.maximum(errors, reference.errors(script.run(segment, inputs, self._guard)))
+        self._check_memory(planned, before + caches)
+        return {trial.subject: errors}
 
-    def _try_whole(self) -> Finding:
+    def _try_whole(self, text: list[int]) -> Errors:
         """float16 can overflow deep in a model, where no canary looks.
 
         Each stage is judged on what the one before gave it, so that errors don't add up. Then the chain, with its
         caches at their full size, must give what its stages gave one by one.
         """
-        script, runner = short_script(self._text, self._plan.capacity), self._builder.runner(self._plan)
+        script, runner = short_script(text, self._plan.capacity), self._builder.runner(self._plan)
         hidden = embedded = self._embedded(script)
-        self._run(script, runner, embedded)
+        script.run(runner, embedded, self._guard)
         wait_for_kernels()
-        worst = 0.0
+        errors: Errors = {}
         for planned in self._plan.stages:
-            inputs, hidden = hidden, self._run(script, self._builder.segment([planned], script.capacity), hidden)
+            inputs, hidden = hidden, script.run(self._builder.segment([planned], script.capacity), hidden, self._guard)
             if planned.device == "GPU":
-                error = Reference(self._stored, self._builder.stages[planned.name], script, inputs).error(hidden)
-                if (worst := max(worst, error)) > TOLERANCE:
-                    return _judged(worst, f"its stage {planned.name}")
-        return _judged(max(worst, relative_error(self._run(script, runner, embedded), hidden)), "the whole model")
+                reference = Reference(self._stored, self._builder.stages[planned.name], script, inputs)
+                errors[f"its stage {planned.name}"] = reference.errors(hidden)
+        return errors | {"the whole model": relative_errors(script.run(runner, embedded, self._guard), hidden)}
 
-    def _run(self, script: Script, model: Segment | Runner, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        with self._guard():
-            return script.run(model, inputs)
-
-    def _excess(self, trial: Trial, before: int, planned: int) -> Finding | None:
-        if (used := self._used_memory() - before) <= planned * _MEMORY_FACTOR + _MEMORY_SLACK:
-            return None
-        return Finding(None, f"{trial.subject} took {format_size(used)}, not {format_size(planned)}", contained=True)
+    def _check_memory(self, planned: StagePlan, before: int) -> None:
+        used, expected = self._used_memory() - before, planned.weights + planned.scratch
+        if used > expected * _MEMORY_FACTOR + _MEMORY_SLACK:
+            raise _TooLargeError(f"{format_size(used)}, not {format_size(expected)}")
 
     def _used_memory(self) -> int:
         assert self._builder.gpu
@@ -103,10 +121,11 @@ class Examiner:
         return [self._stored.table("embeddings").decompress(step.batch.tokens) for step in script.steps]
 
     @cached_property
-    def _text(self) -> list[int]:
-        vocabulary = self._stored.manifest.vocabulary
-        text = "".join((files("ovserve.configs.texts") / name).read_text("utf-8") for name in ("prose.txt", "code.txt"))
-        return vocabulary.prompt_prefix + Tokenizer(self._stored.folder, vocabulary).encode(text)
+    def _texts(self) -> list[list[int]]:
+        vocabulary, folder = self._stored.manifest.vocabulary, files("ovserve.configs.texts")
+        tokenizer = Tokenizer(self._stored.folder, vocabulary)
+        texts = [(folder / name).read_text("utf-8") for name in ("prose.txt", "calibration.txt")]
+        return [vocabulary.prompt_prefix + tokenizer.encode(text) for text in texts]
 
 
 def wait_for_kernels() -> None:
@@ -122,7 +141,9 @@ def wait_for_kernels() -> None:
             break
 
 
-def _judged(error: float, subject: str) -> Finding:
-    if error == np.inf:
-        return Finding(None, f"{subject} gives values that aren't finite")
-    return Finding(error, f"{subject} disagrees with the CPU" if error > TOLERANCE else None)
+def _few_are_wrong(errors: np.ndarray) -> bool:
+    return bool(np.isfinite(errors).all() and (errors > TOLERANCE).sum() <= max(2, len(errors) // 100))
+
+
+def _failed(what: str, reason: str, *, contained: bool) -> Finding:
+    return Finding(None, f"{what} ({reason})", contained, lasting=not _SHORT_OF_MEMORY.search(reason))

@@ -31,18 +31,18 @@ class Reference:
         given = np.concatenate(inputs) if stage.layers else np.zeros_like(self._expected)
         self._scale = _lengths(self._expected - given) + _RESIDUAL_SHARE * _lengths(given)
 
-    def error(self, outputs: list[np.ndarray]) -> float:
-        """That of the worst token, less what a router's near ties explain."""
+    def errors(self, outputs: list[np.ndarray]) -> np.ndarray:
+        """For each token, less what a router's near ties explain."""
         distances = _lengths(np.concatenate(outputs) - self._expected)
         routed = any(map(self._stored.architecture.is_sparse, self._stage.layers))
-        if routed and _worst(distances, self._scale) > TOLERANCE:
+        if routed and _relative(distances, self._scale).max() > TOLERANCE:
             distances = np.maximum(distances - 2 * self._effect_of_ties, 0)
-        return _worst(distances, self._scale)
+        return _relative(distances, self._scale)
 
     @cached_property
     def _effect_of_ties(self) -> np.ndarray:
         """On each token, including what reaches it from the tokens before it."""
-        return _lengths(self._run(_OtherWayOnTies(self._stored.architecture)) - self._expected)
+        return _lengths(self._run(_OtherWayOnTies(self._stored.architecture, _TIE)) - self._expected)
 
     def _run(self, form: PagedForm) -> np.ndarray:
         compiled = CompiledStage(self._stored, self._stage, Target("CPU", exact=True), form)
@@ -50,19 +50,18 @@ class Reference:
         return np.concatenate(self._script.run(segment, self._inputs))
 
 
-def relative_error(outputs: list[np.ndarray], expected: list[np.ndarray]) -> float:
-    """That of the worst token."""
+def relative_errors(outputs: list[np.ndarray], expected: list[np.ndarray]) -> np.ndarray:
     wanted = np.concatenate(expected)
-    return _worst(_lengths(np.concatenate(outputs) - wanted), _lengths(wanted))
+    return _relative(_lengths(np.concatenate(outputs) - wanted), _lengths(wanted))
 
 
 class _OtherWayOnTies(PagedForm):
     """Gives the best expert that wasn't chosen a little more, which changes the choice only where it is a near tie."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, lead: float) -> None:
         super().__init__(architecture)
         assert architecture.experts
-        self._top = architecture.experts.top
+        self._top, self._lead = architecture.experts.top, lead
 
     def _mix_experts(self, x: ov.Output, logits: ov.Output, weights: ExpertWeights) -> ov.Output:
         logits = reshape(logits, -1, width(logits))
@@ -70,7 +69,7 @@ class _OtherWayOnTies(PagedForm):
             runner_up = split(ops.topk(logits, self._top + 1, -1, "max", "value").output(0), self._top, 1)[1]
             centred = ops.subtract(logits, ops.reduce_mean(logits, ints(-1), True))
             deviation = ops.sqrt(ops.reduce_mean(ops.multiply(centred, centred), ints(-1), True))
-            nudged = ops.add(logits, ops.multiply(deviation, f32(_TIE)))
+            nudged = ops.add(logits, ops.multiply(deviation, f32(self._lead)))
             logits = ops.select(ops.equal(logits, runner_up), nudged, logits).output(0)
         return GraphForm._mix_experts(self, x, logits, weights)
 
@@ -79,6 +78,6 @@ def _lengths(rows: np.ndarray) -> np.ndarray:
     return np.linalg.norm(rows, axis=1)
 
 
-def _worst(distances: np.ndarray, scale: np.ndarray) -> float:
-    """Infinite if anything isn't finite."""
-    return float(np.nan_to_num(distances / (scale + 1e-30), nan=np.inf, posinf=np.inf).max())
+def _relative(distances: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """Infinite for a token that has a value which isn't finite."""
+    return np.nan_to_num(distances / (scale + 1e-30), nan=np.inf, posinf=np.inf)

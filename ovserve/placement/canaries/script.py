@@ -1,6 +1,7 @@
 """The steps that a canary takes. The scheduler makes them, so they are of the kinds that serving makes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
@@ -16,6 +17,8 @@ from ovserve.graphs.batch import BLOCK_TOKENS, PARTITION_TOKENS, Batch, Capacity
 SHORT_PROMPT = 45
 _SEQUENCES, _ROWS, _DRAFTS = 3, 16, 3
 
+Guard = Callable[[], AbstractContextManager[object]]  # entered for each step
+
 
 @dataclass(frozen=True)
 class Step:
@@ -28,12 +31,13 @@ class Script:
     capacity: Capacity
     steps: list[Step]
 
-    def run(self, model: Segment | Runner, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    def run(self, model: Segment | Runner, inputs: list[np.ndarray], guard: Guard = nullcontext) -> list[np.ndarray]:
         """The last output of each step, from the hidden state that it is given."""
         outputs = []
         for step, hidden in zip(self.steps, inputs, strict=True):
-            model.rearrange(step.copies, [], [])
-            outputs.append(model.forward(step.batch, hidden)[-1].copy())
+            with guard():
+                model.rearrange(step.copies, [], [])
+                outputs.append(model.forward(step.batch, hidden)[-1].copy())
         return outputs
 
 
