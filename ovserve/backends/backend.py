@@ -24,6 +24,7 @@ class Needs(Struct, frozen=True):
     gpu: str | None = None  # one that has memory of its own
     on_gpu: int = 0
     gpu_size: int = 0
+    more_on_gpu: int = 0  # that its caches could use
 
     @classmethod
     def of_weights(cls, size: int, gpu: Gpu | None, caches: int = 0) -> "Needs":
@@ -53,7 +54,8 @@ class Backend(Protocol):
 
     def needs(self, ram: int) -> Needs: ...
 
-    def start(self, ram: int) -> LocalEngine | TensorEngine: ...
+    def start(self, ram: int, *, on_gpu: int = 0) -> LocalEngine | TensorEngine:
+        """`on_gpu` is its share of a card, if it has been given one."""
 
 
 def choose_device(setting: str) -> tuple[str, Gpu | None]:

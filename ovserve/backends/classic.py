@@ -41,7 +41,7 @@ class ClassicBackend:
     def needs(self, ram: int) -> Needs:
         return self._whole.needs()
 
-    def start(self, ram: int) -> "ClassicEngine":
+    def start(self, ram: int, *, on_gpu: int = 0) -> "ClassicEngine":
         return ClassicEngine(self._whole.compile(), self._renames, self._settings.parallel_calls)
 
 

@@ -61,7 +61,7 @@ class EncoderBackend:
     def needs(self, ram: int) -> Needs:
         return self._whole.needs()
 
-    def start(self, ram: int) -> "EncoderEngine":
+    def start(self, ram: int, *, on_gpu: int = 0) -> "EncoderEngine":
         step_tokens = _CPU_STEP_TOKENS if self._whole.device == "CPU" else _GPU_STEP_TOKENS
         engine = EncoderEngine(self._whole.compile(), self._head, step_tokens)
         try:

@@ -70,7 +70,7 @@ class GenaiBackend:
     def needs(self, ram: int) -> Needs:
         return Needs.of_weights(self._weights.stat().st_size, self._gpu, self._cache_gib(ram) << 30)
 
-    def start(self, ram: int) -> "GenaiEngine":
+    def start(self, ram: int, *, on_gpu: int = 0) -> "GenaiEngine":
         import openvino_genai as genai
 
         settings, scheduler = self._settings, genai.SchedulerConfig()

@@ -1,6 +1,7 @@
 """A model that has a graph of ours, from its folder to a running engine."""
 
 import logging
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -29,21 +30,22 @@ class NativeBackend:
         self.stored, self._settings = StoredModel(folder), settings
         self._size, self._gpu = measure_stored(self.stored), find_gpu(settings.device)
 
-    def loader(self, ram: int) -> Loader:
-        return Loader(self.stored, Planner(self._size, self._settings, ram, self._gpu))
+    def loader(self, ram: int, on_gpu: int = 0) -> Loader:
+        return Loader(self.stored, Planner(self._size, self._settings, ram, self._gpu, granted=on_gpu or sys.maxsize))
 
     def needs(self, ram: int) -> Needs:
         host, *devices = self.loader(ram).planner.plan().memories
         least = max(host.total, host.peak)
         most = max(least, host.loaded + host.mapped + host.caches + host.vision)
         if self._gpu and devices:
-            return Needs(least, most, self._gpu.device, devices[0].total, devices[0].available)
+            working = self.loader(ram, on_gpu=1).planner.plan().memories[1].total
+            return Needs(least, most, self._gpu.device, working, devices[0].available, devices[0].total - working)
         return Needs(least, most)
 
-    def start(self, ram: int, helpers: Helpers | None = None) -> Engine:
+    def start(self, ram: int, helpers: Helpers | None = None, *, on_gpu: int = 0) -> Engine:
         if ignored := self._settings.plugin_config:
             logger.warning("plugin_config (%s) has no effect on ovserve's own engine.", ", ".join(ignored))
-        runner, plan = self.loader(ram).load()
+        runner, plan = self.loader(ram, on_gpu).load()
         engine = Engine(self.stored, runner, plan.capacity, plan.context_length, self._settings, helpers or Helpers())
         warm_up(engine, self.stored.folder)
         devices = Counter(plan.gpu if stage.device == "GPU" else "the CPU" for stage in plan.stages)

@@ -72,7 +72,7 @@ class ClusterWorker:
         )
         return Opened(backend.task, backend.text_folder, _NOTHING)
 
-    async def load(self, ram: int, limit: int) -> Loaded:
+    async def load(self, ram: int, limit: int, on_gpu: int = 0) -> Loaded:
         name = re.sub(r"\W+", "-", f"ovserve-{self._assignment.version.name}")
         target = serve.RunTarget(build_application(self._cluster, self._assignment), name, route_prefix=None)
         self._deploying = asyncio.create_task(asyncio.to_thread(_deploy, target))

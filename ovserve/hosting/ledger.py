@@ -5,6 +5,8 @@ import logging
 import time
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from ovserve.backends.backend import Needs
 from ovserve.errors import UnavailableError, format_size
 from ovserve.hosting.instance import Instance
@@ -35,6 +37,7 @@ class Ledger:
             staying = self.tenants - set(leaving)
             # Mapped weights may be larger than RAM; such a model gets all of it.
             least, room = min(needs.ram, total), total - sum(tenant.needs.most_ram for tenant in staying)
+            share = self._with_caches_on_gpu(needs, staying)
             if least > room or not _fits_gpu(needs, staying):
                 busy = [tenant for tenant in staying if not tenant.idle]
                 if least <= total - sum(tenant.needs.most_ram for tenant in busy) and _fits_gpu(needs, busy):
@@ -42,10 +45,10 @@ class Ledger:
                 if time.monotonic() > deadline:
                     size = format_size(max(least, needs.on_gpu))
                     raise UnavailableError(f"{instance.version} needs {size} of memory, which busy models are using.")
-            elif least + _occupied(leaving) <= room and _fits_gpu(needs, self.tenants):
+            elif least + _occupied(leaving) <= room and _fits_gpu(share, self.tenants):
                 break
             elif (old := [t for t in replaced if t.ready]) and (
-                least + _occupied(old) > room or not _fits_gpu(needs, [*staying, *old])
+                least + _occupied(old) > room or not _fits_gpu(share, [*staying, *old])
             ):
                 for tenant in old:
                     logger.info("Two copies don't fit, so requests wait while %s drains.", tenant.version)
@@ -53,15 +56,19 @@ class Ledger:
                     tenant.retire()
             await asyncio.sleep(_RECHECK_SECONDS)
         granted = least + (room - least) // 2 if self.shared else room
-        instance.needs = Needs(least, granted, needs.gpu, needs.on_gpu, needs.gpu_size)
+        instance.needs = Needs(least, granted, needs.gpu, share.on_gpu, needs.gpu_size)
         self.tenants.add(instance)
         return granted, room
+
+    def _with_caches_on_gpu(self, needs: Needs, staying: Iterable[Instance]) -> Needs:
+        spare = max(0, needs.gpu_size - _taken(needs, staying) - needs.on_gpu)
+        return replace(needs, on_gpu=needs.on_gpu + min(needs.more_on_gpu, spare // 2 if self.shared else spare))
 
     @staticmethod
     def settle(instance: Instance, needs: Needs) -> None:
         """Gives back what the loaded model can never use."""
         granted = instance.needs.most_ram
-        instance.needs = Needs(min(needs.ram, granted), min(needs.most_ram, granted), needs.gpu, needs.on_gpu)
+        instance.needs = replace(instance.needs, ram=min(needs.ram, granted), most_ram=min(needs.most_ram, granted))
 
     @staticmethod
     def _evict(tenants: Iterable[Instance], newcomer: Instance) -> None:
@@ -76,6 +83,10 @@ def _occupied(leaving: Iterable[Instance]) -> int:
     return sum(max(tenant.needs.ram, tenant.worker.held) for tenant in leaving)
 
 
+def _taken(needs: Needs, tenants: Iterable[Instance]) -> int:
+    return sum(tenant.needs.on_gpu for tenant in tenants if needs.gpu and tenant.needs.gpu == needs.gpu)
+
+
 def _fits_gpu(needs: Needs, tenants: Iterable[Instance]) -> bool:
-    taken = sum(tenant.needs.on_gpu for tenant in tenants if needs.gpu and tenant.needs.gpu == needs.gpu)
+    taken = _taken(needs, tenants)
     return not taken or taken + needs.on_gpu <= needs.gpu_size

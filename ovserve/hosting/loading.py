@@ -38,7 +38,8 @@ async def load(
                 )
         if opened.text_folder:
             instance.text = await asyncio.to_thread(LoadedModel, opened.text_folder, worker, settings)
-        ledger.settle(instance, (await worker.load(*await ledger.admit(instance, opened.needs, replaced))).needs)
+        ram, limit = await ledger.admit(instance, opened.needs, replaced)
+        ledger.settle(instance, (await worker.load(ram, limit, instance.needs.on_gpu)).needs)
     except BaseException as error:
         worker.close()
         await asyncio.wait([worker.ended])

@@ -64,12 +64,12 @@ class ProcessWorker:
     async def open(self, version: Version, settings: Settings, ram: int) -> Opened:
         return await self._ask(Open(version, settings, ram, *log_settings()))
 
-    async def load(self, ram: int, limit: int) -> Loaded:
-        """It plans for `ram`, and is stopped if it passes `limit`."""
+    async def load(self, ram: int, limit: int, on_gpu: int = 0) -> Loaded:
+        """It plans for `ram` and for that much of a card, and is stopped if it passes `limit`."""
         watchdog = asyncio.create_task(watch_load(self.pid, limit, self._hang_seconds))
         watchdog.add_done_callback(lambda task: None if task.cancelled() else self.close())
         try:
-            loaded: Loaded = await self._ask(Load(ram))
+            loaded: Loaded = await self._ask(Load(ram, on_gpu))
         except ModelError:
             if watchdog.done() and (verdict := watchdog.result()):
                 raise verdict from None

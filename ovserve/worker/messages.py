@@ -48,6 +48,7 @@ class Load(_Message):
     """Answered by `Loaded` or `Refused`."""
 
     ram: int
+    on_gpu: int
 
 
 class Loaded(_Message):

@@ -48,8 +48,8 @@ class Service:
         start_logging(order.log_level, order.log_file)
         backend = open_backend(order.version, order.settings)
         self._send(Opened(backend.task, backend.text_folder, backend.needs(order.ram)))
-        ram = self._orders.get().ram
-        needs, self._engine = backend.needs(ram), backend.start(ram)
+        grant = self._orders.get()
+        needs, self._engine = backend.needs(grant.ram), backend.start(grant.ram, on_gpu=grant.on_gpu)
         if backend.task == "generation":
             return Loaded(needs, self._engine.context_length, self._engine.lacks)
         return Loaded(needs, signature=self._engine.signature)

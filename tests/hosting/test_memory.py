@@ -71,3 +71,10 @@ def test_a_gpus_own_memory_is_shared_too_and_the_least_recently_used_leaves():
     on_cpu, first, second = (admit(ledger, Needs(1, 1, gpu, 4, 10), idle=True)[0] for gpu in (None, "GPU.0", "GPU.0"))
     admit(ledger, Needs(1, 1, "GPU.0", 4, 10))
     assert (on_cpu.retired, first.retired, second.retired) == (False, True, False)
+
+
+@pytest.mark.parametrize(("shared", "grants"), [(False, [130]), (True, [90, 45])])
+def test_caches_on_a_card_leave_room_for_the_other_models(shared, grants):
+    ledger = Ledger(Limits(memory_limit=10**6))
+    ledger.shared = shared
+    assert [admit(ledger, Needs(1, 1, "GPU.0", 30, 150, 100))[0].needs.on_gpu for _ in grants] == grants
