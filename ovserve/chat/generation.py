@@ -50,7 +50,11 @@ class Generation:
         events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
         with self._running(events.put):
             while self._unfinished:
-                if delta := self._read(*events.get()):
+                try:
+                    event = events.get(timeout=0.2)  # on Windows, Ctrl-C can't interrupt a wait
+                except queue.Empty:
+                    continue
+                if delta := self._read(*event):
                     yield delta
 
     async def stream_async(self, patience: float | None = None) -> AsyncGenerator[Delta]:

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 
 from ovserve.converters.manifest import Task
 from ovserve.errors import ModelError, RequestError, UnavailableError, UnknownModelError
+from ovserve.graphs import posix
 from ovserve.hosting.lease import Lease, Prepare, Run
 from ovserve.hosting.ledger import Ledger
 from ovserve.hosting.limits import Limits
@@ -115,6 +116,8 @@ class ModelHost:
         if not reference and len(self.models) != 1:
             raise RequestError("`model` is required.", "model")
         name, at, version = (reference or next(iter(self.models))).partition("@")
+        if name not in self.models and not posix.LINUX:  # there `qwen/x` is stored as `Qwen/x` if `Qwen` came first
+            name = next((offered for offered in self.models if offered.casefold() == name.casefold()), name)
         if name not in self.models or (at and not is_version(version)):
             names = ", ".join(sorted(self.models)) or "none"
             raise UnknownModelError(f"'{(reference or name)[:200]}' is not served here; the models are {names}.")

@@ -138,6 +138,16 @@ class Model:
             self._upkeep.cancel()
         await asyncio.gather(*(instance.ended.wait() for instance in self.instances))
 
+    @asynccontextmanager
+    async def unloaded(self) -> AsyncIterator[None]:
+        """For the length of the block."""
+        before = self._stopped, self._warm
+        try:
+            await self.unload()
+            yield
+        finally:
+            self._stopped, self._warm = before
+
     async def settled(self) -> None:
         """Until what should be loaded is, or has failed."""
         for _ in range(2):  # a round that is under way may have seen an older survey

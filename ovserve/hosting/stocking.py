@@ -6,10 +6,11 @@ import sys
 import tempfile
 from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import AsyncGenerator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from ovserve.converters.tokenizer import last_words
 from ovserve.errors import EngineError, ModelError, RequestError
+from ovserve.graphs import posix
 from ovserve.hosting.host import ModelHost
 from ovserve.repository import names
 from ovserve.repository.repository import Repository
@@ -38,6 +39,8 @@ async def pull(host: ModelHost, hub_id: str) -> AsyncGenerator[None]:
                 process.kill()
     if process.returncode:
         raise EngineError(f"{last_words(finishing.result()[1], process.returncode).removeprefix('ovserve: ')}.")
+    if warnings := finishing.result()[1].decode(errors="replace").strip():
+        logger.warning("%s", warnings)
     logger.info("Pulled %s for a client.", hub_id)
     await host.scan()
 
@@ -45,13 +48,15 @@ async def pull(host: ModelHost, hub_id: str) -> AsyncGenerator[None]:
 async def remove(host: ModelHost, reference: str) -> None:
     """Requests that are running finish."""
     repository = _repository(host)
-    await host.find(reference)
-    try:
-        removed = await asyncio.to_thread(repository.remove, reference)
-    except (ModelError, OSError) as error:
-        raise EngineError(str(error)) from error
-    logger.info("Removed %s for a client.", ", ".join(map(str, removed)))
-    await host.scan()
+    model, _ = await host.find(reference)
+    # Windows deletes no file that is open.
+    async with model.unloaded() if posix.WINDOWS else nullcontext():
+        try:
+            removed = await asyncio.to_thread(repository.remove, reference)
+        except (ModelError, OSError) as error:
+            raise EngineError(str(error)) from error
+        logger.info("Removed %s for a client.", ", ".join(map(str, removed)))
+        await host.scan()
 
 
 def _repository(host: ModelHost) -> Repository:

@@ -153,6 +153,14 @@ def test_serving_with_a_swap_a_killed_worker_damage_and_rm(home, pulled):
     assert [path.name for path in (home / "dépôt").iterdir()] == ["toy"]
 
 
+def test_a_client_finds_a_name_in_any_case_and_deletes_it_while_it_is_loaded(home, pulled):
+    folder = publish(pulled, home / "entier/Qwen/m/1")
+    with served("--repo", home / "entier", *SERVE, **OPTIONS) as server:
+        assert server.completions.create(model="qwen/m", prompt="a", max_tokens=1).usage.completion_tokens == 1
+        assert server.fetch("/api/delete", {"model": "qwen/m"}, "DELETE")[0] == 200
+        assert (folder.exists(), workers(server), server.states()) == (False, [], {})
+
+
 def test_ctrl_break_drains(pulled, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(CTRL_BREAK)
     with served("toy", *SERVE, env=os.environ | {"PYTHONPATH": str(tmp_path)}, **OPTIONS) as server:
