@@ -13,10 +13,24 @@ import pytest
 import ovserve
 import ovserve.graphs.runtime
 from ovserve.converters.tokenizer import converting_tokenizer
+from tests.support.gpu import hide_gpus
 from tests.support.models import SMOL, TOY, TOY_MOE, copy_toy, qwen_template
 
 # optimum-intel installs it, and a build that doesn't match torch's breaks transformers' imports.
 sys.modules["torchvision"] = None
+hide_gpus()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that is skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and not hasattr(report, "wasxfail") and item.config.getoption("no_skips"):
+        report.outcome, report.longrepr = "failed", report.longrepr[2]
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -53,7 +53,9 @@ class Driver:
         self.embeddings = stored.table("embeddings")
         if form in ("paged", "gather"):
             target, options = Target(device, exact, cache=cache), {"gather_experts": form == "gather"}
-            stages = [CompiledStage(stored, s, target, PagedForm(stored.architecture, **options)) for s in stored.stages]
+            stages = [
+                CompiledStage(stored, s, target, PagedForm(stored.architecture, **options)) for s in stored.stages
+            ]
             self.stages, self.runner = stages, PagedSegment(stored.architecture, stages, capacity)
         else:
             workspace = Workspace(ISAS.get(form) or best_isa(), threads, exact=exact)
