@@ -59,7 +59,7 @@ def test_examples_run(tmp_path, models, name):
             text = re.sub(r"\b(8000|11434)\b", rest, text).replace("9000", grpc)
             if language == "python":
                 assert subprocess.check_output([sys.executable, "-c", text], **options).strip()
-            elif language != "sh":
+            elif language not in ("sh", "powershell"):
                 assert {"json": json, "toml": tomllib}[language].loads(text)
             for program, *line in commands(text) if language == "sh" else ():
                 if program == "curl":

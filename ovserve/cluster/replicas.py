@@ -172,7 +172,8 @@ def _load_engine(assignment: Assignment, helpers: Helpers) -> Any:
     settings = _prepare(assignment)
     backend: Any = open_backend(assignment.version, settings)
     ram = usable_memory(settings.memory_limit)
-    return backend.start(ram, helpers) if helpers.encode or helpers.prefill else backend.start(ram)
+    start = partial(backend.start, ram, on_gpu=int(backend.needs(ram).gpu_size * _share_of_node(assignment)))
+    return start(helpers) if helpers.encode or helpers.prefill else start()
 
 
 def _prepare(assignment: Assignment) -> Settings:
@@ -181,15 +182,22 @@ def _prepare(assignment: Assignment) -> Settings:
     start_logging(logging.INFO)
     _stay_on_loopback()
     folder, settings = assignment.version.folder, assignment.settings
-    node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
+    node, share = _own_node(), _share_of_node(assignment)
     if not folder.exists() or (assignment.digest and assignment.version.manifest.digest != assignment.digest):
         raise ModelError(f"{node['NodeManagerHostname']} must have the server's copy of {folder}, at that path.")
-    share = min(1, assignment.cpus / node["Resources"]["CPU"])
     return replace(
         settings,
         threads=settings.threads or max(1, int(available_cores() * share)),
         memory_limit=settings.memory_limit or int(node["Resources"]["memory"] * share),
     )
+
+
+def _own_node() -> dict[str, Any]:
+    return next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
+
+
+def _share_of_node(assignment: Assignment) -> float:
+    return min(1, assignment.cpus / _own_node()["Resources"]["CPU"])
 
 
 def _stay_on_loopback() -> None:
