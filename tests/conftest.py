@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import sys
 from contextlib import contextmanager
 
@@ -19,6 +20,8 @@ from tests.support.models import SMOL, TOY, TOY_MOE, copy_toy, qwen_template
 # optimum-intel installs it, and a build that doesn't match torch's breaks transformers' imports.
 sys.modules["torchvision"] = None
 hide_gpus()
+# A shell makes its background jobs ignore Ctrl-C, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -20,10 +20,15 @@ def source():
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, source):
+def root(tmp_path_factory, source):
     repository = ovserve.Repository(tmp_path_factory.mktemp("genai"))
     assert repository.pull(GPT2, precision="fp16").origin.precision == "fp16"
-    with served(GPT2, "--repo", repository.root) as server:
+    return repository.root
+
+
+@pytest.fixture(scope="module")
+def server(root):
+    with served(GPT2, "--repo", root) as server:
         yield server
 
 
@@ -32,7 +37,7 @@ def complete(server, prompt=PROMPTS[0], **options):
 
 
 @pytest.mark.slow
-def test_gpt2_continues_as_the_reference_does(server, source):
+def test_gpt2_continues_as_the_reference_does(root, source):
     tokenizer, model = (
         kind.from_pretrained(source) for kind in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM)
     )
@@ -40,8 +45,9 @@ def test_gpt2_continues_as_the_reference_does(server, source):
         expected = [
             tokenizer.decode(model.generate(**tokenizer(p, return_tensors="pt"), max_new_tokens=6)[0]) for p in PROMPTS
         ]
-    with ThreadPoolExecutor() as pool:
-        replies = [reply.choices[0] for reply in pool.map(lambda p: complete(server, p, temperature=0), PROMPTS)]
+    # A CPU that has bfloat16 would otherwise use it, and settle near ties its own way.
+    with ovserve.LLM(GPT2, root, exact=True) as llm, ThreadPoolExecutor() as pool:
+        replies = list(pool.map(lambda prompt: llm.complete(prompt, max_tokens=6, temperature=0), PROMPTS))
     assert [prompt + reply.text for prompt, reply in zip(PROMPTS, replies, strict=True)] == expected
     assert replies[0].finish_reason == "length"
 

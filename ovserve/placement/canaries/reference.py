@@ -35,8 +35,8 @@ class Reference:
         """For each token, less what a router's near ties explain."""
         distances = _lengths(np.concatenate(outputs) - self._expected)
         routed = any(map(self._stored.architecture.is_sparse, self._stage.layers))
-        if routed and _relative(distances, self._scale).max() > TOLERANCE:
-            distances = np.maximum(distances - 2 * self._effect_of_ties, 0)
+        if routed and (far := _relative(distances, self._scale) > TOLERANCE).any():
+            distances = np.maximum(distances - far * 2 * self._effect_of_ties, 0)
         return _relative(distances, self._scale)
 
     @cached_property
