@@ -15,6 +15,8 @@ from ovserve.request import parse
 
 # Unbounded white space lets a model fill its whole reply with it.
 _JSON_STYLE = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}", "coerce_one_of": True}
+# Otherwise a model that begins to escape a letter can finish it only as a control character.
+_JSON_STYLE |= {"json_allow_general_unicode_escapes": True}
 _MAX_GRAMMAR_BYTES = 8 << 20
 
 

@@ -2,8 +2,10 @@ import json
 import re
 
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
 import ovserve
+from ovserve.chat.formats import _json
 from tests.support.models import user
 
 SCHEMA = {
@@ -127,3 +129,10 @@ def test_a_bad_format_or_tool_is_the_requests_error(qwen_llm, options, field, me
     with pytest.raises(ovserve.RequestError, match=message) as caught:
         qwen_llm.chat(user("Hi"), **options)
     assert caught.value.field == field
+
+
+@pytest.mark.parametrize(("text", "valid"), [(r'"\u4f60"', True), (r'"\ud83d\ude00"', True), (r'"\ud83d"', False)])
+def test_a_string_may_escape_any_character(text, valid):
+    grammar = LLMatcher.grammar_from_lark(f"start: {_json({'type': 'string'}, lenient=False)}")
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+    assert (matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()) == valid
