@@ -28,10 +28,23 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that is skipped")
 
 
+def pytest_collection_modifyitems(items):
+    """A class that inherits another project's suite names the tests of it that don't apply."""
+    items[:] = [item for item in items if not item.name.startswith(getattr(item.cls, "left_out", ()))]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _without_skips((yield), collector.config)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    report = yield
-    if report.skipped and not hasattr(report, "wasxfail") and item.config.getoption("no_skips"):
+    return _without_skips((yield), item.config)
+
+
+def _without_skips(report, config):
+    if report.skipped and not hasattr(report, "wasxfail") and config.getoption("no_skips"):
         report.outcome, report.longrepr = "failed", report.longrepr[2]
     return report
 

@@ -14,23 +14,27 @@ standard = pytest.importorskip("langchain_tests.integration_tests")
 langchain_openai, langchain_ollama = map(pytest.importorskip, ("langchain_openai", "langchain_ollama"))
 SMOL, MINILM = "HuggingFaceTB/SmolLM2-360M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 # A model of 360 M weights fills in these calls wrongly, or doesn't think of making them.
-BEYOND_THE_MODEL = "test_tool_calling_with_no_arguments", "test_unicode_tool_call_integration"
+LARGER, FOR_THE_LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct", ("test_tool_calling", "test_unicode_tool_call")
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     repository = ovserve.Repository(tmp_path_factory.mktemp("suites"))
-    repository.pull(SMOL, precision="int8")
-    with served(SMOL, MINILM, "--repo", repository.root) as server:
+    for model in (SMOL, LARGER):
+        repository.pull(model, precision="int8")
+    with served(SMOL, LARGER, MINILM, "--repo", repository.root) as server:
         yield server
 
 
 class Served:
+    # The suites would skip these: the models take only text, and no traffic is recorded.
+    left_out = ("test_pdf_", "test_audio_", "test_image_", "test_anthropic_inputs", "test_stream_time")
+    model_override_value = LARGER
+
     @pytest.fixture(autouse=True)
     def address(self, server, request):
         self.url = f"http://{server.address}"
-        if request.node.originalname in BEYOND_THE_MODEL:
-            request.applymarker(pytest.mark.xfail(raises=AssertionError, reason="beyond the model"))
+        self.chat_name = LARGER if request.node.originalname.startswith(FOR_THE_LARGER) else SMOL
 
 
 class TestOpenAiChat(Served, standard.ChatModelIntegrationTests):
@@ -39,7 +43,7 @@ class TestOpenAiChat(Served, standard.ChatModelIntegrationTests):
     @property
     def chat_model_params(self):
         options = {"temperature": 0, "max_tokens": 200, "stream_usage": True}
-        return {"model": SMOL, "base_url": f"{self.url}/v1", "api_key": "-"} | options
+        return {"model": self.chat_name, "base_url": f"{self.url}/v1", "api_key": "-"} | options
 
 
 class TestOpenAiResponses(TestOpenAiChat):
@@ -50,10 +54,11 @@ class TestOpenAiResponses(TestOpenAiChat):
 
 class TestOllamaChat(Served, standard.ChatModelIntegrationTests):
     chat_model_class, supports_json_mode, has_tool_choice = langchain_ollama.ChatOllama, True, False
+    left_out = (*Served.left_out, "test_tool_choice")
 
     @property
     def chat_model_params(self):
-        return {"model": SMOL, "base_url": self.url, "temperature": 0, "num_predict": 200}
+        return {"model": self.chat_name, "base_url": self.url, "temperature": 0, "num_predict": 200}
 
 
 class TestOpenAiEmbeddings(Served, standard.EmbeddingsIntegrationTests):

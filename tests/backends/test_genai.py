@@ -32,12 +32,19 @@ def server(root):
         yield server
 
 
+@pytest.fixture(scope="module")
+def llm(root):
+    """A CPU that has bfloat16 would otherwise use it, and its rounding depends on the batch."""
+    with ovserve.LLM(GPT2, root, exact=True) as loaded:
+        yield loaded
+
+
 def complete(server, prompt=PROMPTS[0], **options):
     return server.completions.create(model=GPT2, prompt=prompt, **{"max_tokens": 6} | options)
 
 
 @pytest.mark.slow
-def test_gpt2_continues_as_the_reference_does(root, source):
+def test_gpt2_continues_as_the_reference_does(llm, source):
     tokenizer, model = (
         kind.from_pretrained(source) for kind in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM)
     )
@@ -45,17 +52,21 @@ def test_gpt2_continues_as_the_reference_does(root, source):
         expected = [
             tokenizer.decode(model.generate(**tokenizer(p, return_tensors="pt"), max_new_tokens=6)[0]) for p in PROMPTS
         ]
-    # A CPU that has bfloat16 would otherwise use it, and settle near ties its own way.
-    with ovserve.LLM(GPT2, root, exact=True) as llm, ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool:
         replies = list(pool.map(lambda prompt: llm.complete(prompt, max_tokens=6, temperature=0), PROMPTS))
     assert [prompt + reply.text for prompt, reply in zip(PROMPTS, replies, strict=True)] == expected
     assert replies[0].finish_reason == "length"
 
 
 @pytest.mark.slow
-def test_seeds_limits_and_cancellation(server):
-    first, again = ([c.text for c in complete(server, temperature=1.5, seed=3, n=3).choices] for _ in range(2))
+def test_seeds(llm):
+    options = {"max_tokens": 6, "temperature": 1.5, "seed": 3, "n": 3}
+    first, again = ([choice.text for choice in llm.complete(PROMPTS[0], **options).choices] for _ in range(2))
     assert (first == again, len(set(first))) == (True, 3)
+
+
+@pytest.mark.slow
+def test_limits_and_cancellation(server):
     with pytest.raises(openai.BadRequestError, match="`logit_bias` can't be honoured"):
         complete(server, logit_bias={"1": 5})
     with pytest.raises(openai.BadRequestError, match="context holds 1024"):

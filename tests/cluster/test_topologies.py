@@ -75,8 +75,11 @@ def tokens_by_role(server, role):
 
 
 @slow
-@pytest.mark.parametrize("model", CASES)
-@pytest.mark.parametrize("topology", ROLES)
+# Only a hand-off treats the two toys differently. The dense one has every role apart in the next test.
+@pytest.mark.parametrize(
+    ("topology", "model"),
+    [("aggregated", "dense"), ("routed", "moe"), ("P/D", "dense"), ("E/PD", "dense"), ("E/P/D", "moe")],
+)
 def test_the_toys_answer_as_one_engine_does(tmp_path, nodes, qwen_toys, topology, model):
     fields = {"model": model, "topology": topology, "local_prompt_tokens": 0} | ROLES[topology]
     with cluster(tmp_path / "c.toml", qwen_toys.root, nodes, **fields) as server:
@@ -187,11 +190,13 @@ def test_a_frozen_worker_ends_its_stream_and_is_replaced(tmp_path, nodes, qwen_t
         tmp_path / "c.toml", qwen_toys.root, nodes, model="dense", topology="routed", combined=SMALL
     ) as server:
         stream = server.endless("dense")
-        replicas(nodes.processes[0], "combined")[0].send_signal(signal.SIGSTOP)
+        (frozen := replicas(nodes.processes[0], "combined")[0]).send_signal(signal.SIGSTOP)
         with pytest.raises(openai.APIError, match="worker ended"):
             list(stream)
         eventually(lambda: server.fetch("/health")[0] == 503)
         assert sdks.ask_chat(server, CASES["dense"][0], False) == sdks.expected(CASES["dense"][0])
+    with suppress(psutil.NoSuchProcess):
+        frozen.kill()  # Ray leaves it there, with its share of the node
 
 
 @slow

@@ -40,8 +40,15 @@ def first_of_each_kind(source):
     return found
 
 
-@pytest.mark.parametrize("card", [ARC_A770, ARC_B580], ids=["A770", "B580"])
-@pytest.mark.parametrize("name", ["toy", "moe", "adopted", "35B-A3B"])
+@pytest.mark.parametrize(
+    ("card", "name"),
+    [
+        ("A770", "toy"),
+        ("A770", "35B-A3B"),
+        *(("B580", name) for name in ("toy", "moe", "adopted", "35B-A3B")),
+        ("A770", "moe"),
+    ],
+)
 def test_each_kind_of_stage_compiles_with_its_experts_fused_and_takes_every_step(
     request, cache_home, tmp_path, card, name
 ):
@@ -49,7 +56,7 @@ def test_each_kind_of_stage_compiles_with_its_experts_fused_and_takes_every_step
         source = ovserve.Repository(tmp_path / "repo").pull(str(unpack("moe", tmp_path / "export"))).folder
     else:
         source = QWEN_35B if name == "35B-A3B" else request.getfixturevalue(name).folder
-    found = emulated(card, cache_home).call(first_of_each_kind, source)
+    found = emulated({"A770": ARC_A770, "B580": ARC_B580}[card], cache_home).call(first_of_each_kind, source)
     assert len(found) == (3 if name == "35B-A3B" else 2)
     for ops, share, size in found.values():
         routed = len(size.stage.layers) * (name != "toy")

@@ -94,12 +94,13 @@ def test_a_cold_start_and_a_warm_one_match(real_model, tmp_path):
         f" for form in {FORMS}]\n"
         "numpy.save(sys.argv[2], logits)"
     )
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_DEBUG_CACHE": "1"}
-    for start, happens, never in (("cold", "data saved", "data loaded"), ("warm", "data loaded", "data saved")):
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    kernels = []
+    for start in ("cold", "warm"):
         command = [sys.executable, "-c", script, folder, tmp_path / f"{start}.npy", tmp_path / "stages"]
-        log = subprocess.check_output(command, env=environment, cwd=ROOT, text=True)
-        assert happens in log
-        assert never not in log
+        subprocess.run(command, env=environment, cwd=ROOT, check=True)
+        kernels.append({path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/ovserve/kernels/*/*")})
+        assert kernels[-1] == kernels[0] != {}  # a kernel that was compiled again would be written again
         assert len(list((tmp_path / "stages").iterdir())) == len(StoredModel(folder).stages)
         assert max_error(np.load(tmp_path / f"{start}.npy"), expected) < TOLERANCE
 
