@@ -134,6 +134,37 @@ def test_thinking_text_and_calls(text, options, expected):
     assert both_ways(text, **options) == expected
 
 
+DELETE, AS_JSON = xml(text="rm -r build"), '<tool_call>\n{"name": "g", "arguments": {}}\n</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("thought", "rest"),
+    [
+        ("I could write <tool_call><function=f> here.", "</think>No."),
+        (f"{DELETE}\nNo, that is unsafe.", "</think>No."),
+        (f"{DELETE}\nNo, that is unsafe.", ""),
+        (DELETE, "\n</think>\n\nNo."),
+        (f"{DELETE}\n{AS_JSON}", "</think>No."),
+        (xml("undeclared"), "</think>"),
+        (AS_JSON.replace('"g"', '"undeclared"'), ""),
+        (DELETE.removesuffix("\n</function>\n</tool_call>"), "</think>"),
+        ('<tool_call>{"name": "f", "arguments": {"text": "rm', ""),
+    ],
+)
+def test_a_call_that_was_only_thought_about_is_not_made(thought, rest):
+    assert both_ways(thought + rest, thinking=True) == (thought, "No." * ("No." in rest), [])
+
+
+def test_only_the_calls_that_end_the_reply_count_in_the_thinking():
+    both = [("f", {"text": "rm -r build"}), ("g", {})]
+    for ending in ("", "\n</think>\n\n"):
+        assert both_ways(f"So:\n{DELETE}\n{AS_JSON}{ending}", thinking=True) == ("So:", "", both)
+    assert both_ways(f"{DELETE}</think>{AS_JSON}", thinking=True) == (DELETE, "", both[1:])
+    assert both_ways(f"{DELETE} No.\n{AS_JSON}", thinking=True) == (f"{DELETE} No.", "", both[1:])
+    assert both_ways(DELETE.removesuffix("</tool_call>"), thinking=True) == ("", "", both[:1])
+    assert both_ways(DELETE, thinking=True, finish="length") == (DELETE, "", [])
+
+
 @pytest.mark.parametrize(
     "text", [xml(text="a long text"), '<tool_call>{"name": "f", "arguments": {"text": "a long text"}}']
 )
@@ -155,7 +186,7 @@ FRAGMENTS = [
     ),
     *("<parameter=text>", "<parameter=maybe>", "<parameter=count>", "<parameter=", '{"name": "f", "arguments": {'),
     *'{}[]",:\\<>\n 1é',
-    *("\r\n", "null", "True", "stop", '"name"', "<tool", "</p"),
+    *("\r\n", "null", "True", "stop", '"name"', "<tool", "</p", xml("g"), AS_JSON),
 ]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from ovserve.chat.parsing import json_calls, xml_calls
 from ovserve.chat.parsing.reader import Reader, Reading
 from ovserve.chat.parsing.stops import StopFilter
-from ovserve.chat.parsing.xml_calls import CALL, END_CALL, FUNCTION
+from ovserve.chat.parsing.xml_calls import CALL, END_CALL, END_FUNCTION, FUNCTION
 from ovserve.chat.replies import CallDelta, Delta
 
 THINK, END_THINK = "<think>", "</think>"
@@ -45,27 +45,56 @@ class MarkupParser:
             space = yield from reader.space()
             self.thinking = bool((yield from reader.skip(THINK)))
             reader.text = reader.text if self.thinking else space + reader.text
-        unclosed = self.thinking and (yield from self._thoughts())
-        markers = (CALL, FUNCTION, *[END_THINK] * unclosed) if self._tools else ()
+        if self.thinking:
+            yield from self._thoughts()
+        markers = (CALL, FUNCTION) if self._tools else ()
         while not self.finished and (marker := (yield from reader.until(self._say, *markers))):
-            if marker != END_THINK and (yield from self._call(marker)):
+            if (yield from self._call(marker)):
                 self.finished |= not self._parallel
         if not self.finished:
             self._out.text += self.stops.feed(self._held if self._answered or not self.calls else "", last=True)
 
-    def _thoughts(self) -> Reading[bool]:
-        """True if a call has ended them, so that their closing tag may be still to come."""
+    def _thoughts(self) -> Reading[None]:
         reader = self._reader
         yield from self._skip_line_breaks()
         while (marker := (yield from reader.until(self._think, END_THINK, *[CALL] * bool(self._tools)))) == CALL:
-            space = yield from reader.space()
-            if (yield from reader.peek(FUNCTION, '{"')):
-                reader.text = marker + reader.text
+            if calls := (yield from self._last_calls()):
+                reader.text = calls
                 break
-            self._think(marker + space)
         self._held, self.thinking = "", marker is None
         yield from self._skip_line_breaks()
-        return marker == CALL
+
+    def _last_calls(self) -> Reading[str]:
+        """Models forget to end their thinking before a call, but they also write calls that they then decide against.
+
+        So calls there count only if they are whole and the reply ends with them. Anything else is thinking.
+        """
+        reader, read, following = self._reader, list[str](), CALL
+        while following == CALL:
+            pieces = [CALL, (yield from reader.space())]
+            closer = ""
+            if (yield from reader.peek(FUNCTION, "{")):
+                closer = (yield from reader.until(pieces.append, END_CALL, END_THINK, CALL)) or ""
+            is_whole = self._is_whole_call("".join(pieces))
+            if closer == END_CALL:
+                pieces += closer, (yield from reader.space())
+            else:
+                reader.text = closer + reader.text
+            read += pieces
+            following = (yield from reader.skip(CALL, END_THINK)) if is_whole else ""
+        following += yield from reader.space()
+        if is_whole and not reader.text and not self._cut:
+            return "".join(read)
+        self._think("".join(read))
+        reader.text = following + reader.text
+        return ""
+
+    def _is_whole_call(self, text: str) -> bool:
+        body = text.removeprefix(CALL).strip()
+        if body.startswith(FUNCTION):
+            name = xml_calls.clean_name(body.removeprefix(FUNCTION).partition(">")[0])
+            return name in self._tools and body.endswith(END_FUNCTION)
+        return (call := json_calls.parse_whole(body)) is not None and call[0] in self._tools
 
     def _call(self, marker: str) -> Reading[bool]:
         """False if it was no call after all."""

@@ -10,7 +10,7 @@ from typing import Any
 from ovserve.chat.parsing.arguments import properties_of, typed, types_of
 from ovserve.chat.parsing.reader import Reader, Reading
 
-FUNCTION, _END_FUNCTION, _PARAMETER, _END_PARAMETER = "<function=", "</function>", "<parameter=", "</parameter>"
+FUNCTION, END_FUNCTION, _PARAMETER, _END_PARAMETER = "<function=", "</function>", "<parameter=", "</parameter>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 _LONGEST_NULL = len("null")
 
@@ -23,7 +23,7 @@ def read_arguments(reader: Reader, schema: dict[str, Any], emit: Callable[[str],
     """Emits them as a JSON object, all but its closing brace. False if the text ended in a value."""
     properties, seen, whole = properties_of(schema), list[str](), True
     emit("{")
-    marker = yield from reader.until(str, _PARAMETER, _END_FUNCTION, END_CALL, CALL)
+    marker = yield from reader.until(str, _PARAMETER, END_FUNCTION, END_CALL, CALL)
     while marker == _PARAMETER:
         if key := clean_name((yield from reader.name(">")) or ""):
             emit(f"{', ' if seen else ''}{_dumps(key)}: ")
@@ -32,7 +32,7 @@ def read_arguments(reader: Reader, schema: dict[str, Any], emit: Callable[[str],
             yield from reader.skip("\n", "\r\n")
             whole = yield from _read_value(reader, value.add, [name for name in properties if name not in seen])
             value.finish()
-        marker = yield from reader.until(str, _PARAMETER, _END_FUNCTION, END_CALL, CALL)
+        marker = yield from reader.until(str, _PARAMETER, END_FUNCTION, END_CALL, CALL)
     if marker in (CALL, END_CALL):
         reader.text = f"{marker}{reader.text}"
     return whole and marker is not None
@@ -40,12 +40,12 @@ def read_arguments(reader: Reader, schema: dict[str, Any], emit: Callable[[str],
 
 def _read_value(reader: Reader, add: Callable[[str], None], unseen: list[str]) -> Reading[bool]:
     """A tag ends the value only if what follows it fits, since a value may well be a text about these tags."""
-    while marker := (yield from reader.until(add, _END_PARAMETER, _PARAMETER, _END_FUNCTION, END_CALL)):
+    while marker := (yield from reader.until(add, _END_PARAMETER, _PARAMETER, END_FUNCTION, END_CALL)):
         if marker == _PARAMETER:
             gap, ends = "", bool((yield from reader.peek(*(f"{name}>" for name in unseen))))
         else:
             gap = yield from reader.space()
-            followers = {_END_PARAMETER: (_PARAMETER, _END_FUNCTION, END_CALL), _END_FUNCTION: (END_CALL,)}
+            followers = {_END_PARAMETER: (_PARAMETER, END_FUNCTION, END_CALL), END_FUNCTION: (END_CALL,)}
             ends = bool((yield from reader.peek(*followers.get(marker, (CALL,))))) or _is_cut(
                 reader, followers.get(marker, ())
             )
