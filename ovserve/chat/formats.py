@@ -7,7 +7,7 @@ from typing import Any, Literal
 from llguidance import LLMatcher, regex_to_lark
 from msgspec import Struct
 
-from ovserve.chat.parsing.arguments import alternatives, listed, properties_of, types_of
+from ovserve.chat.parsing.arguments import alternatives, branches, listed, own_properties, types_of
 from ovserve.chat.parsing.xml_calls import CALL, END_CALL
 from ovserve.chat.tools import CallForm, ToolUse
 from ovserve.errors import RequestError
@@ -91,24 +91,44 @@ def _json_call(rule: str, name: str, schema: dict[str, Any]) -> list[str]:
 
 
 def _xml_call(rule: str, name: str, schema: dict[str, Any]) -> list[str]:
-    """The arguments come in the schema's order."""
-    parts, properties = alternatives(schema, schema), properties_of(schema)
-    required = {str(key) for part in parts for key in listed(part.get("required"))}
+    """The arguments are those of one branch of the schema, in its order."""
+    if (ways := branches(schema)) is None or len(ways) * len(json.dumps(schema)) > _MAX_GRAMMAR_BYTES:
+        raise RequestError(f"The parameters of '{name}' have too many branches to be enforced.", "tools")
+    objects = [parts for parts in ways if all("object" in listed(part.get("type", "object")) for part in parts)]
+    choices = [_arguments(parts) for parts in objects or ways]
     # Each argument has a grammar of its own, with its own copy of the definitions.
-    if sum("$ref" in json.dumps(value) for value in properties.values()) * len(json.dumps(schema)) > _MAX_GRAMMAR_BYTES:
+    referring = sum("$ref" in json.dumps(value) for arguments in choices for value, _ in arguments.values())
+    if referring * len(json.dumps(schema)) > _MAX_GRAMMAR_BYTES:
         limit = f"{_MAX_GRAMMAR_BYTES >> 20} MiB"
         raise RequestError(f"The size of '{name}' times its arguments with a `$ref` may be at most {limit}.", "tools")
-    arguments = [
-        f"({json.dumps(f'<parameter={key}>{chr(10)}')} {_xml_value(value, schema)}){'' if key in required else '?'}"
-        for key, value in properties.items()
-    ]
-    return [f'{rule}: {json.dumps(f"<function={name}>{chr(10)}")} {" ".join(arguments)} "</function>"']
+
+    def written(arguments: dict[str, tuple[Any, bool]]) -> str:
+        return " ".join(
+            f"({json.dumps(f'<parameter={key}>{chr(10)}')} {_xml_value(value, schema)}){'' if required else '?'}"
+            for key, (value, required) in arguments.items()
+        )
+
+    head = json.dumps(f"<function={name}>\n")
+    return [f"{rule}: " + " | ".join(f'{head} {written(arguments)} "</function>"' for arguments in choices)]
+
+
+def _arguments(parts: list[dict[str, Any]]) -> dict[str, tuple[Any, bool]]:
+    """The schema of each argument of a branch, and whether it is required. An inner part narrows an outer one."""
+    required = dict.fromkeys(str(key) for part in parts for key in listed(part.get("required")))
+    schemas: dict[str, dict[str, Any]] = {}
+    for part in parts:
+        for key, value in own_properties(part).items():
+            schemas[key] = schemas.get(key, {}) | (value if isinstance(value, dict) else {})
+    return {key: (schemas.get(key, {}), key in required) for key in schemas | required}
 
 
 def _xml_value(schema: Any, root: dict[str, Any]) -> str:
     types, parts = types_of(schema, root), alternatives(schema, root)
     choices = [
-        value for part in parts for value in listed(part.get("enum")) or [part.get("const")] if isinstance(value, str)
+        value
+        for part in parts
+        for value in ([part["const"]] if "const" in part else listed(part.get("enum")))
+        if isinstance(value, str)
     ]
     is_free_text = any("string" in str(part.get("type")) and not {"enum", "const"} & part.keys() for part in parts)
     if is_free_text or not types:

@@ -5,7 +5,8 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 import ovserve
-from ovserve.chat.formats import _json
+from ovserve.chat.formats import _json, write_grammar
+from ovserve.chat.tools import ToolUse
 from tests.support.models import user
 
 SCHEMA = {
@@ -35,6 +36,11 @@ TOOLS = [
     tool("set_light", required(room="string", on="boolean")),
     tool("report", SCHEMA),
 ]
+
+
+def matches(grammar, text):
+    matcher = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_lark(grammar), log_level=0)
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
 
 def fits(text):
@@ -133,6 +139,45 @@ def test_a_bad_format_or_tool_is_the_requests_error(qwen_llm, options, field, me
 
 @pytest.mark.parametrize(("text", "valid"), [(r'"\u4f60"', True), (r'"\ud83d\ude00"', True), (r'"\ud83d"', False)])
 def test_a_string_may_escape_any_character(text, valid):
-    grammar = LLMatcher.grammar_from_lark(f"start: {_json({'type': 'string'}, lenient=False)}")
-    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
-    assert (matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()) == valid
+    assert matches(f"start: {_json({'type': 'string'}, lenient=False)}", text) == valid
+
+
+CITY, ZIP = required(city="string"), required(zip="integer")
+KINDS = {"properties": {"kind": {"enum": ["city", "zip"]}}, "required": ["kind"], "$defs": {"zip": ZIP}}
+KINDS["oneOf"] = [
+    {"properties": {"kind": {"const": "city"}}, "allOf": [CITY]},
+    {"properties": {"kind": {"const": "zip"}}, "$ref": "#/$defs/zip"},
+]
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"oneOf": [CITY, ZIP]}, [{"city": "a"}, {"zip": 1}], [{}, {"city": "a", "zip": 1}, {"zip": "a"}]),
+        ({"anyOf": [CITY, {"type": "null"}]}, [{"city": "a"}], [{}]),
+        ({"allOf": [CITY, ZIP]}, [{"city": "a", "zip": 1}], [{"city": "a"}, {"zip": 1}]),
+        (KINDS, [{"kind": "city", "city": "a"}, {"kind": "zip", "zip": 1}], [{"kind": "zip", "city": "a"}]),
+        ({"properties": {"a": {}, "b": {}}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, [{"b": 1}], [{}]),
+        ({"required": ["a"], "allOf": [{"$ref": "#"}]}, [{"a": 1}], [{}]),
+    ],
+)
+def test_a_forced_call_fits_one_branch_of_its_schema(schema, valid, invalid):
+    grammar, _ = write_grammar(None, ToolUse([], {"f": schema}, required=True), "xml", {})
+
+    def accepts(arguments):
+        body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+        return matches(grammar, f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>")
+
+    assert list(map(accepts, valid + invalid)) == [True] * len(valid) + [False] * len(invalid)
+
+
+def test_a_schema_with_a_million_branches_is_refused():
+    schema = {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(20)]}
+    with pytest.raises(ovserve.RequestError, match="too many branches"):
+        write_grammar(None, ToolUse([], {"f": schema}, required=True), "xml", {})
+
+
+def test_the_toy_calls_a_tool_whose_parameters_are_a_union(qwen_llm):
+    options = {"tools": [tool("get_weather", {"oneOf": [CITY, ZIP]})], "tool_choice": "required", "temperature": 0}
+    (call,) = qwen_llm.chat("What is the weather in Paris?", reasoning_effort="none", **options).tool_calls
+    assert json.loads(call.arguments) == {"city": "Paris"}

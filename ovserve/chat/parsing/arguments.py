@@ -1,10 +1,12 @@
 """Gives a tool's untyped argument the type that its schema asks for. Nothing that a model writes is ever evaluated."""
 
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+_MOST_WORK = 100_000
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
@@ -17,19 +19,52 @@ def alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
         if isinstance(part := pending.pop(), dict) and id(part) not in found:
             found[id(part)] = part
             pending += [item for key in ("anyOf", "oneOf", "allOf") for item in listed(part.get(key))]
-            if str(part.get("$ref")).startswith("#"):
-                target: Any = root
-                for step in part["$ref"].split("/")[1:]:
-                    target = (
-                        target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-                    )
-                pending.append(target)
+            pending.append(_referred(part, root))
     return list(found.values())
 
 
+def branches(root: dict[str, Any]) -> list[list[dict[str, Any]]] | None:
+    """Each way of satisfying a schema, as the parts that then all hold, outermost first. None if there are too many."""
+    found, work = [], 0
+    pending: list[tuple[list[dict[str, Any]], list[Any]]] = [([], [root])]
+    while pending:
+        parts, unread = pending.pop()
+        if not unread:
+            found.append(parts)
+            continue
+        part, *rest = unread
+        if (work := work + (len(parts) + len(unread)) * (len(part) if isinstance(part, tuple) else 1)) > _MOST_WORK:
+            return None
+        if isinstance(part, tuple):  # a choice
+            pending += [(parts, [option, *rest]) for option in reversed(part)]
+        elif isinstance(part, dict) and all(part is not other for other in parts):
+            choices = [tuple(listed(part[key])) for key in ("anyOf", "oneOf") if part.get(key)]
+            pending.append(([*parts, part], [_referred(part, root), *listed(part.get("allOf")), *choices, *rest]))
+        else:
+            pending.append((parts, rest))
+    return found
+
+
 def properties_of(root: dict[str, Any]) -> dict[str, Any]:
-    parts = [part.get("properties") for part in alternatives(root, root)]
-    return {name: schema for part in parts if isinstance(part, dict) for name, schema in part.items()}
+    """Those of every branch."""
+    found = defaultdict[str, list[Any]](list)
+    for part in alternatives(root, root):
+        for name, schema in own_properties(part).items():
+            found[name].append(schema)
+    return {name: schemas[0] if len(schemas) == 1 else {"anyOf": schemas} for name, schemas in found.items()}
+
+
+def own_properties(part: dict[str, Any]) -> dict[str, Any]:
+    return properties if isinstance(properties := part.get("properties"), dict) else {}
+
+
+def _referred(part: dict[str, Any], root: dict[str, Any]) -> Any:
+    if not str(part.get("$ref")).startswith("#"):
+        return None
+    target: Any = root
+    for step in part["$ref"].split("/")[1:]:
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target
 
 
 def types_of(schema: Any, root: dict[str, Any]) -> set[str]:
