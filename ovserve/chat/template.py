@@ -15,6 +15,7 @@ from ovserve.converters.manifest import Vocabulary
 from ovserve.errors import ModelError, RequestError
 from ovserve.request import Chat
 
+_FREE_FIELDS = ("parameters", "arguments")
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 
 
@@ -74,12 +75,15 @@ class ChatTemplate:
         }
 
 
-def _protect(value: Any, literals: Literals) -> Any:
+def _protect(value: Any, literals: Literals, *, free: bool = False) -> Any:
     if isinstance(value, str):
-        return literals.protect(value)
+        return literals.protect(value, free=free)
     if isinstance(value, dict):
-        return {_protect(key, literals): _protect(item, literals) for key, item in value.items()}
-    return [_protect(item, literals) for item in value] if isinstance(value, list | tuple) else value
+        return {
+            _protect(key, literals, free=free): _protect(item, literals, free=free or key in _FREE_FIELDS)
+            for key, item in value.items()
+        }
+    return [_protect(item, literals, free=free) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -27,11 +27,27 @@ def _marked(match: re.Match[str]) -> str:
 class Literals:
     """Marks these tokens' spellings, so that the tokenizer reads them as plain text."""
 
-    def __init__(self, tokens: Iterable[str]) -> None:
+    def __init__(self, tokens: Collection[str]) -> None:
         self._pattern = _alternation([LITERAL_MARK, *tokens])
+        # A template may write the rest of a tag around a text, as it writes `>` after a tool's name.
+        tags = [token for token in tokens if len(token) > 2 and not (token[0].isalnum() or token[-1].isalnum())]
+        self._starts = {tag[:end] for tag in tags for end in range(1, len(tag))}
+        self._ends = {tag[start:] for tag in tags for start in range(1, len(tag))}
+        self._lengths = range(1, max(map(len, tags), default=0))
+        self._insides = {tag[start:-end] for tag in tags for start in (1, 2) for end in (1, 2)} - {""}
 
-    def protect(self, text: str) -> str:
-        return self._pattern.sub(_marked, text)
+    def protect(self, text: str, *, free: bool = False) -> str:
+        """A bare word is marked only in text that is `free`, as a template compares roles and types with words."""
+        text = self._pattern.sub(_marked, text)
+        core = text.strip()
+        before, after = core in self._insides and (free or not core.isidentifier()), False
+        if not core.isidentifier():
+            before |= any(core[:length] in self._ends for length in self._lengths)
+            after = any(core[-length:] in self._starts for length in self._lengths)
+        if not (before or after):
+            return text
+        left, _, right = text.partition(core)
+        return left + LITERAL_MARK * before + core + LITERAL_MARK * after + right
 
 
 class Tokenizer:
