@@ -16,7 +16,9 @@ Message = dict[str, Any]
 
 
 def run(options: Namespace) -> None:
-    prompt = read_input() if options.prompt is None and not sys.stdin.isatty() else options.prompt
+    prompt = options.prompt
+    if sys.stdin and not sys.stdin.isatty():  # what is piped in comes first, as a question is usually about it
+        prompt = "\n\n".join(text for text in (read_input(), prompt) if text)
     system = [{"role": "system", "content": options.system}] if options.system else []
     images = [{"type": "image", "image": path.read_bytes()} for path in options.image or []]
     with LLM(options.model, options.repo, **given_fields(options, Settings, exclude=["max_tokens"])) as llm:

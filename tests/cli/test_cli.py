@@ -27,6 +27,11 @@ def test_run_reads_a_pipe_and_takes_options_anywhere(repository, toy):
     assert (piped.stdout, piped.stderr) == (placed.stdout, placed.stderr) == ("1, 2, 3\n", "")
 
 
+def test_run_reads_a_pipe_beside_a_prompt(repository, toy):
+    line = "run", "toy", "What is my name?", "--repo", repository.root, "--no-think", "--temperature", 0
+    assert run_cli(*line, input="\ufeffMy name is Alice.").stdout == "Your name is Alice.\n"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_piped_text_loses_its_byte_order_mark(monkeypatch, encoding):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("é\r\n模".encode(encoding)), "utf-8"))
