@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from ovserve.errors import ModelError
 from ovserve.graphs import posix
@@ -18,6 +19,16 @@ from ovserve.protocols.rest import build_application
 logger = logging.getLogger(__name__)
 _LAST_WRITES_SECONDS = 2
 _THREAD_TURN_SECONDS = 0.0005
+
+
+def _without_request_bytes(record: logging.LogRecord) -> bool:
+    """aiohttp quotes the line of a request that it can't parse, which may be the one with the key."""
+    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
+        record.msg, record.exc_info = f"{record.msg}: it is not valid HTTP ({type(error).__name__}).", None
+    return True
+
+
+logging.getLogger("aiohttp.server").addFilter(_without_request_bytes)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 import gzip
+import socket
 import ssl
 import urllib.request
 
@@ -16,7 +17,7 @@ from ovserve.protocols.operations import PROBES
 from ovserve.protocols.rest import build_application
 from tests.support.classic import write_scaler
 from tests.support.hub import run_cli
-from tests.support.server import served
+from tests.support.server import eventually, served
 
 KEY = {"Authorization": "Bearer s3cret"}
 
@@ -39,6 +40,16 @@ def test_every_rest_route_but_the_probes_needs_the_key(server):
         assert server.fetch(path, method=method)[0] == (200 if path in PROBES else 401), path
     for headers, status in ((KEY, 200), ({"X-Api-Key": "s3cret"}, 200), ({"Authorization": "Bearer s3crét"}, 401)):
         assert server.fetch("/v1/models", **headers)[0] == status
+
+
+def test_a_request_that_cant_be_parsed_leaves_no_key_in_the_log(server):
+    lines = [b"Authorization: Bearer s3cret\r", b"X-Api-Key s3cret", b"X-Api-Key: s3cret" + b"x" * 20_000]
+    for line in lines:
+        with socket.create_connection((server.base_url.host, server.base_url.port)) as connection:
+            connection.sendall(b"GET /v1/models HTTP/1.1\r\nHost: localhost\r\n" + line + b"\r\n\r\n")
+            assert b" 400 " in connection.recv(100)
+    eventually(lambda: server.log.count("not valid HTTP") == len(lines))
+    assert "s3cret" not in server.log
 
 
 def test_every_grpc_call_but_the_probes_needs_the_key(server):
