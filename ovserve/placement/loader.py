@@ -9,7 +9,7 @@ from ovserve.engine.stored_model import StoredModel
 from ovserve.placement import gpu_cache
 from ovserve.placement.builder import Builder
 from ovserve.placement.canaries import process
-from ovserve.placement.canaries.trials import Finding, Trial, trials_of
+from ovserve.placement.canaries.trials import Finding, Trial, is_short_of_memory, trials_of
 from ovserve.placement.plan import Plan
 from ovserve.placement.planner import Planner
 
@@ -27,6 +27,11 @@ class Loader:
         runner, plan = None, self.planner.plan()
         if plan.uses_gpu:
             runner, plan = self._load_on_gpu(plan)
+        # A GPU reports its total memory, and not what other programs have left of it.
+        if not runner and any(is_short_of_memory(finding.failure or "") for finding in self.findings.values()):
+            logger.warning("The GPU was short of memory, so it is tried again with the smallest caches.")
+            self.planner.granted, self.planner.banned, self.findings = 1, {}, {}
+            runner, plan = self._load_on_gpu(self.planner.plan())
         for reason, names in plan.reasons().items():
             logger.warning("%d of %d stages run on the CPU: %s.", len(names), len(plan.stages), reason)
         return runner or Builder(self.stored, self.planner.settings).runner(plan), plan

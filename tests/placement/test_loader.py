@@ -145,6 +145,20 @@ def test_a_canary_that_fails_to_compile_moves_its_kind(staged, bench, monkeypatc
     assert (reason in str(bench.verdict())) == kept
 
 
+@pytest.mark.parametrize("first_load", [True, False])
+def test_a_card_that_another_program_uses_gets_smaller_caches(staged, bench, monkeypatch, caplog, first_load):
+    def crowded(model, stages, capacity):
+        if capacity.blocks > 100:
+            raise CompileError("GPU", RuntimeError("CL_MEM_OBJECT_ALLOCATION_FAILURE"))
+        return PagedSegment(model, stages, capacity)
+
+    if not first_load:
+        segments(staged)
+    monkeypatch.setattr(builder, "PagedSegment", crowded)
+    assert segments(staged) == ["PagedSegment"]
+    assert "smallest caches" in caplog.text
+
+
 def test_a_canary_that_takes_too_much_memory_moves_its_kind(staged, bench, monkeypatch, caplog):
     monkeypatch.setattr("ovserve.placement.gpus.used_memory", lambda _: (1 << 30) * ("layers_000" in bench.compiled))
     assert segments(staged) == ["CpuSegment", "PagedSegment"]

@@ -1,6 +1,5 @@
 """Runs trials on the GPU."""
 
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -16,14 +15,12 @@ from ovserve.placement import gpus
 from ovserve.placement.builder import Builder
 from ovserve.placement.canaries.reference import TOLERANCE, Reference, relative_errors
 from ovserve.placement.canaries.script import Guard, Script, full_script, short_script
-from ovserve.placement.canaries.trials import Finding, Trial
+from ovserve.placement.canaries.trials import Finding, Trial, is_short_of_memory
 from ovserve.placement.plan import Plan, StagePlan
 
 # How far a canary may pass its planned memory.
 _MEMORY_FACTOR, _MEMORY_SLACK = 1.25, 64 << 20
 _QUIET_SECONDS, _QUIET_WORK_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 0.01, 300
-# Another program may have been using the GPU.
-_SHORT_OF_MEMORY = re.compile(r"OUT_OF_\w+|alloc", re.IGNORECASE)
 
 
 # By subject, the error of each token.
@@ -146,4 +143,4 @@ def _few_are_wrong(errors: np.ndarray) -> bool:
 
 
 def _failed(what: str, reason: str, *, contained: bool) -> Finding:
-    return Finding(None, f"{what} ({reason})", contained, lasting=not _SHORT_OF_MEMORY.search(reason))
+    return Finding(None, f"{what} ({reason})", contained, lasting=not is_short_of_memory(reason))

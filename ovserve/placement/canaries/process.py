@@ -45,7 +45,7 @@ def examine(builder: Builder, plan: Plan, trials: list[Trial]) -> list[Finding]:
 
 def _ending(trial: Trial, status: int, output: str) -> Finding:
     if status in _FAULTS or status >= _WINDOWS_FAULTS:
-        cause = signal.Signals(-status).name if status < 0 else f"{status:#X}"
+        cause = signal.Signals(-status).name if status < 0 else f"{status:#x}"
         return Finding(None, f"{trial.subject} crashed the process ({cause})")
     if "Timeout (" in output:
         return Finding(None, f"{trial.subject} hung for {_HANG_SECONDS} s", lasting=False)

@@ -1,6 +1,7 @@
 """The trials that a plan must pass, and what they find."""
 
 import hashlib
+import re
 
 from msgspec import Struct
 
@@ -21,6 +22,11 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     failure: str | None = None
     contained: bool = False  # the failure casts no doubt on stages of other kinds
     lasting: bool = True  # the same trial would find the same again
+
+
+def is_short_of_memory(failure: str) -> bool:
+    """Another program may have been using the GPU."""
+    return bool(re.search(r"OUT_OF_\w+|alloc", failure, re.IGNORECASE))
 
 
 def trials_of(plan: Plan) -> list[Trial]:
