@@ -47,7 +47,8 @@ def test_every_file_is_verified(folder, toy):
 
 
 @pytest.mark.parametrize("command", [["run", "Hi"], ["check"]])
-def test_commands_refuse_it(folder, capsys, command):
+def test_commands_refuse_it(folder, capsys, command, monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)  # pytest's can't be read
     zero_half(folder / "layers_000.bin")
     assert main([command[0], str(folder), *command[1:]]) == 1
     assert capsys.readouterr() == (
