@@ -98,12 +98,6 @@ class Manifest(TextSettings, frozen=True, kw_only=True):
             if not (folder / name).is_file() or (folder / name).stat().st_size != file.size:
                 raise ModelError(f"{folder / name} is missing, truncated or edited; pull the model again.")
 
-    def check_hashes(self, folder: Path) -> None:
-        self.check_files(folder)
-        for name, file in self.files.items():
-            if describe_file(folder / name) != file:
-                raise ModelError(f"{folder / name} is corrupt; copy or pull the model again.")
-
 
 class _Versioned(msgspec.Struct):
     format: int

@@ -12,6 +12,7 @@ from ovserve.chat.generation import Generation
 from ovserve.chat.parsing.markup import MarkupParser
 from ovserve.chat.replies import collect
 from ovserve.engine.events import Prompt
+from ovserve.repository.verification import verify
 from ovserve.request import Options
 from tests.support.images import in_base64
 from tests.support.models import ALL_CASES, ALL_MOE_CASES, ROOT, edit_json
@@ -28,7 +29,7 @@ def repository(tmp_path_factory):
 @pytest.mark.parametrize(("name", "cases"), [("dense", ALL_CASES), ("moe", ALL_MOE_CASES)])
 def test_it_thinks_sees_and_drafts(repository, name, cases):
     version, by_id = repository.find(name), {case["id"]: case for case in cases}
-    version.manifest.check_hashes(version.folder)
+    verify(version)
     with ovserve.LLM(name, repository.root) as llm:
         reply = llm.chat("What is 37 + 45?", temperature=0)
         assert reply.reasoning and reply.text == "The sum is 82."
