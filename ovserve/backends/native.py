@@ -1,7 +1,6 @@
 """A model that has a graph of ours, from its folder to a running engine."""
 
 import logging
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -31,7 +30,7 @@ class NativeBackend:
         self._size, self._gpu = measure_stored(self.stored), find_gpu(settings.device)
 
     def loader(self, ram: int, on_gpu: int = 0) -> Loader:
-        return Loader(self.stored, Planner(self._size, self._settings, ram, self._gpu, granted=on_gpu or sys.maxsize))
+        return Loader(self.stored, Planner(self._size, self._settings, ram, self._gpu, granted=on_gpu))
 
     def needs(self, ram: int) -> Needs:
         host, *devices = self.loader(ram).planner.plan().memories

@@ -55,11 +55,11 @@ class _Load:
         return _Load(*map(operator.add, astuple(self), astuple(other)))
 
     def for_contexts(self, tokens: int, sequences: int) -> int:
-        return self.caches(tokens, sequences) + math.ceil(tokens / BLOCK_TOKENS) * self.attention
+        return self.caches(tokens, sequences) + blocks_for(tokens) * self.attention
 
     def caches(self, tokens: int, sequences: int) -> int:
         """There is one more row than sequences: the zeros that they start from."""
-        return math.ceil(tokens / BLOCK_TOKENS) * self.block + (sequences + 1) * self.row
+        return blocks_for(tokens) * self.block + (sequences + 1) * self.row
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Planner:
     ram: int
     gpu: Gpu | None = None
     banned: Mapping[str, str] = field(default_factory=dict)  # kinds of stage that the GPU failed, and how
-    granted: int = _MANY  # of a card that other models use too. It bounds only the caches beyond the working context.
+    granted: int = 0  # its share of a card, if it has one. It bounds only the caches beyond the working context.
 
     def plan(self) -> Plan:
         model, asked = self.size.model, self.settings.context_length
@@ -118,7 +118,7 @@ class Planner:
 
     def _too_large(self, stage: StageSize, on_gpu: set[str]) -> str | None:
         assert self.gpu
-        keys = math.ceil(self._least_context / BLOCK_TOKENS) * self.size.block_bytes(self._kv_size) // 2
+        keys = blocks_for(self._least_context) * self.size.block_bytes(self._kv_size) // 2
         gathered = self._gathered_bytes * self._gathers(stage)
         if max(stage.largest, gathered, keys * bool(stage.attention_layers)) > self.gpu.max_buffer:
             return f"a tensor is over the GPU's limit of {format_size(self.gpu.max_buffer)} for one buffer"
@@ -183,7 +183,7 @@ class Planner:
         # A card's memory has no other use, but an integrated GPU's is the system's.
         context = self._wanted_context if gpu.shares_ram else self._longest_context
         wanted = _MANY if limit else device.for_contexts(context, 1) + _GPU_CACHE_BYTES
-        wanted = min(wanted, max(self.granted - device.fixed, self._working_caches(device)))
+        wanted = min(wanted, max((self.granted or _MANY) - device.fixed, self._working_caches(device)))
         whole = in_ram if gpu.shares_ram else in_ram + device
         budgets = [(in_ram, room), (device, min(int(gpu.memory * _GPU_SHARE) - device.fixed, wanted))]
         budgets += [(replace(whole, attention=0), limit)] if limit else []

@@ -18,7 +18,7 @@ GIB = 1 << 30
 
 @pytest.fixture
 def planned(tmp_path):
-    def plan(config, profile=None, ram=96 * GIB, precision=None, gpu_changes=None, granted=2**62, **settings):
+    def plan(config, profile=None, ram=96 * GIB, precision=None, gpu_changes=None, granted=0, **settings):
         (tmp_path / "config.json").write_text(json.dumps(config))
         gpu = profile and replace(read_profile(profile, ram), **gpu_changes or {})
         size = measure_source(FolderSource(tmp_path), precision)
