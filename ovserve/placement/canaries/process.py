@@ -14,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 
+from ovserve.converters.tokenizer import last_words
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs import posix
 from ovserve.placement.builder import Builder
@@ -37,19 +38,18 @@ def examine(builder: Builder, plan: Plan, trials: list[Trial]) -> list[Finding]:
         child = subprocess.run(_COMMAND, input=pickle.dumps(order), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         findings = msgspec.json.Decoder(Finding).decode_lines(report.read_bytes())
     if len(findings) < len(trials) and not any(finding.failure for finding in findings):
-        output = child.stdout.decode(errors="replace").strip()
-        logger.debug("The canaries' process wrote:\n%s", output)
-        findings.append(_ending(trials[len(findings)], child.returncode, output))
+        logger.debug("The canaries' process wrote:\n%s", child.stdout.decode(errors="replace"))
+        findings.append(_ending(trials[len(findings)], child.returncode, child.stdout))
     return findings
 
 
-def _ending(trial: Trial, status: int, output: str) -> Finding:
+def _ending(trial: Trial, status: int, output: bytes) -> Finding:
     if status in _FAULTS or status >= _WINDOWS_FAULTS:
         cause = signal.Signals(-status).name if status < 0 else f"{status:#x}"
         return Finding(None, f"{trial.subject} crashed the process ({cause})")
-    if "Timeout (" in output:
+    if b"Timeout (" in output:
         return Finding(None, f"{trial.subject} hung for {_HANG_SECONDS} s", lasting=False)
-    cause = f"signal {-status}" if status < 0 else output.rpartition("\n")[2][:200] or f"status {status}"
+    cause = f"signal {-status}" if status < 0 else last_words(output, status)[:200]
     return Finding(None, f"the check of {trial.subject} ended early ({cause})", lasting=False)
 
 
