@@ -92,13 +92,14 @@ def _json_call(rule: str, name: str, schema: dict[str, Any]) -> list[str]:
 
 def _xml_call(rule: str, name: str, schema: dict[str, Any]) -> list[str]:
     """The arguments are those of one branch of the schema, in its order."""
-    if (ways := branches(schema)) is None or len(ways) * len(json.dumps(schema)) > _MAX_GRAMMAR_BYTES:
+    size = len(json.dumps(schema))
+    if (ways := branches(schema)) is None or len(ways) * size > _MAX_GRAMMAR_BYTES:
         raise RequestError(f"The parameters of '{name}' have too many branches to be enforced.", "tools")
     objects = [parts for parts in ways if all("object" in listed(part.get("type", "object")) for part in parts)]
     choices = [_arguments(parts) for parts in objects or ways]
     # Each argument has a grammar of its own, with its own copy of the definitions.
     referring = sum("$ref" in json.dumps(value) for arguments in choices for value, _ in arguments.values())
-    if referring * len(json.dumps(schema)) > _MAX_GRAMMAR_BYTES:
+    if referring * size > _MAX_GRAMMAR_BYTES:
         limit = f"{_MAX_GRAMMAR_BYTES >> 20} MiB"
         raise RequestError(f"The size of '{name}' times its arguments with a `$ref` may be at most {limit}.", "tools")
 
