@@ -1,18 +1,13 @@
 """Renders messages with the model's chat template. Only the template itself can write a control token."""
 
-import json
-from datetime import datetime
-from typing import Any, NoReturn
-
-import jinja2
-import jinja2.ext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from ovserve.chat.messages import Message, with_tools_as_text
+from ovserve.chat.sandbox import SandboxedTemplate
 from ovserve.chat.tokenizer import Literals
 from ovserve.chat.tools import CallForm
 from ovserve.converters.manifest import Vocabulary
-from ovserve.errors import ModelError, RequestError
+from ovserve.errors import RequestError
 from ovserve.request import Chat
 
 _FREE_FIELDS = ("parameters", "arguments")
@@ -21,15 +16,7 @@ _RESERVED = ("messages", "tools", "add_generation_prompt")
 
 class ChatTemplate:
     def __init__(self, source: str, vocabulary: Vocabulary) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        try:
-            self._template = environment.from_string(source, vocabulary.template_variables)
-        except jinja2.TemplateSyntaxError as error:
-            raise ModelError(f"The chat template is not valid Jinja: {error}.") from error
+        self._template = SandboxedTemplate(source, vocabulary.template_variables)
         special = [token.text for token in vocabulary.added if token.special]
         # Tags such as <think> and <tool_response> aren't flagged as special, but they structure a chat too.
         markup = [token.text for token in vocabulary.added if token.text in source and token.text.strip()]
@@ -52,18 +39,13 @@ class ChatTemplate:
             begun, variables = last.for_template()["content"], variables | {"enable_thinking": False}
         if not self._writes_calls:
             messages, tools = with_tools_as_text(messages, tools), []
-        try:
-            protected = [
-                # Clients send the model's own tags back in its earlier turns.
-                _protect(
-                    message.for_template(), self._assistant_text if message.role == "assistant" else self._user_text
-                )
-                for message in messages
-            ]
-            variables = _protect(variables | ({"tools": tools} if tools else {}), self._user_text)
-            rendered = self._template.render(variables, messages=protected, add_generation_prompt=True)
-        except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
-            raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from error
+        protected = [
+            # Clients send the model's own tags back in its earlier turns.
+            _protect(message.for_template(), self._assistant_text if message.role == "assistant" else self._user_text)
+            for message in messages
+        ]
+        variables = _protect(variables | ({"tools": tools} if tools else {}), self._user_text)
+        rendered = self._template.render(variables | {"messages": protected, "add_generation_prompt": True})
         return rendered + self._assistant_text.protect(begun)
 
     def _thinking_variables(self, effort: str | None) -> dict[str, Any]:
@@ -84,22 +66,3 @@ def _protect(value: Any, literals: Literals, *, free: bool = False) -> Any:
             for key, item in value.items()
         }
     return [_protect(item, literals, free=free) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which isn't what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks text for training, and changes nothing here."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)

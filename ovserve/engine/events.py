@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from ovserve.engine.constraint import Constraint
 from ovserve.engine.status import Status
 from ovserve.errors import EngineError, ModelError, RequestError
 from ovserve.request import FinishReason, Options
@@ -22,18 +23,6 @@ class Image:
     @property
     def end(self) -> int:
         return self.start + self.rows * self.columns
-
-
-@dataclass(frozen=True)
-class Constraint:
-    """A grammar for the answer, and the tokens that set the thinking apart from it."""
-
-    grammar: str  # in llguidance's Lark
-    thinking: bool = False  # the prompt has begun it
-    opens: int | None = None
-    closes: int | None = None
-    blank_lines: tuple[int, ...] = ()
-    unthinkable: tuple[int, ...] = ()  # they would end the thinking behind the grammar's back
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from ovserve.converters.manifest import TOKENIZER_JSON, Vocabulary
-from ovserve.engine.events import Constraint
+from ovserve.engine.constraint import Constraint
 from ovserve.errors import EngineError, RequestError
 
 
