@@ -92,12 +92,6 @@ class Manifest(TextSettings, frozen=True, kw_only=True):
         """The same for two folders only if they hold the same files."""
         return hashlib.sha256(msgspec.json.encode(self.files, order="sorted")).hexdigest()
 
-    def check_files(self, folder: Path) -> None:
-        """Sizes only: hashing would read the whole model at every load."""
-        for name, file in self.files.items():
-            if not (folder / name).is_file() or (folder / name).stat().st_size != file.size:
-                raise ModelError(f"{folder / name} is missing, truncated or edited; pull the model again.")
-
 
 class _Versioned(msgspec.Struct):
     format: int

@@ -10,6 +10,7 @@ from ovserve.converters.source import Source
 from ovserve.converters.tokenizer import steps
 from ovserve.graphs.errors import ModelError
 
+UNSTATED_CONTEXT = 2048
 # Configs often name only one of the tokens that end a reply.
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")

@@ -13,9 +13,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ovserve.converters.manifest import DETOKENIZER, LITERAL_MARK, TOKENIZER
 from ovserve.graphs.errors import ModelError
-from ovserve.graphs.runtime import ov, text_core
+from ovserve.graphs.runtime import ops, ov, text_core
 
 
 @contextmanager
@@ -67,6 +69,16 @@ def _split(pattern: str, behavior: str) -> dict[str, Any]:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": False}
 
 
+def _match_spaces_as_unicode_does(model: ov.Model) -> None:
+    """The IR's regular expressions also take U+180E for a space, as Unicode once did."""
+    spelled = {rb"\s": rb"\p{White_Space}", rb"\S": rb"\P{White_Space}"}
+    for node in model.get_ops():
+        if node.get_type_name() == "RegexSplit":
+            old = (port := node.inputs()[-1]).get_source_output().get_node().get_data().tobytes()
+            new = re.sub(rb"\\.", lambda escape: spelled.get(escape[0], escape[0]), old)
+            port.replace_source_output(ops.constant(np.frombuffer(new, np.uint8)).output(0))
+
+
 def _convert(definition: bytes, folder: Path) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # if installed, it would only slow the import
     from openvino_tokenizers.constants import UTF8ReplaceMode
@@ -86,6 +98,7 @@ def _convert(definition: bytes, folder: Path) -> None:
         utf8_replace_mode=UTF8ReplaceMode.DISABLE,
     )
     for model, name in zip(convert_fast_tokenizer(tokenizer, options), (TOKENIZER, DETOKENIZER), strict=True):
+        _match_spaces_as_unicode_does(model)
         ov.save_model(model, folder / name, compress_to_fp16=False)
         text_core().read_model(folder / name)  # OpenVINO doesn't report a last write that fails
 

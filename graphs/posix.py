@@ -23,7 +23,18 @@ if WINDOWS:
 YIELD = "SwitchToThread" if WINDOWS else "sched_yield"
 # It asks a server to drain. On Windows it is Ctrl-Break.
 TERMINATION = signal.Signals["SIGBREAK" if WINDOWS else "SIGTERM"]
-_MAP_NORESERVE, _PR_SET_PDEATHSIG = 0x4000, 1
+_MAP_FIXED, _MAP_NORESERVE, _PR_SET_PDEATHSIG, _SA_SIGINFO = 0x10, 0x4000, 1, 4
+
+
+class _SignalInfo(ctypes.Structure):
+    _fields_ = (("number", ctypes.c_int), ("errno", ctypes.c_int), ("code", ctypes.c_int), ("address", ctypes.c_size_t))
+
+
+_Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(_SignalInfo), ctypes.c_void_p)
+
+
+class _SignalAction(ctypes.Structure):
+    _fields_ = (("handler", _Handler), ("mask", ctypes.c_byte * 128), ("flags", ctypes.c_int), ("end", ctypes.c_void_p))
 
 
 def map_zeros(size: int, *, huge_pages: bool) -> Any:
@@ -60,6 +71,38 @@ def drop_pages(pages: mmap.mmap, address: int) -> None:
         pages.madvise(mmap.MADV_DONTNEED)
 
 
+def trim_heap() -> None:
+    """glibc keeps the freed pages that lie between live ones, until it is told not to."""
+    if LINUX and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
+
+
+def on_bus_error(recover: Callable[[int], bool]) -> None:
+    """Windows won't truncate a mapped file. A handler from `signal` would never run, as the read faults again first."""
+    if not LINUX:
+        return
+    library, before = ctypes.CDLL(None), _SignalAction()
+
+    def handle(number: int, info: Any, _context: int) -> None:
+        faulted = info.contents.code > 0  # or else it was sent
+        if not recover(info.contents.address if faulted else 0):
+            library.sigaction(number, ctypes.byref(before), None)
+            if not faulted:
+                signal.raise_signal(number)
+
+    action = _SignalAction(handler=_Handler(handle), flags=_SA_SIGINFO)
+    leak(action)  # the kernel keeps the handler's address
+    library.sigaction(signal.SIGBUS, ctypes.byref(action), ctypes.byref(before))
+
+
+def cover_with_zeros(address: int, length: int) -> None:
+    """Puts read-only zeros in the place of a mapping, for `on_bus_error`."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+    ctypes.CDLL(None).mmap(
+        ctypes.c_void_p(address), ctypes.c_size_t(length), mmap.PROT_READ, flags, -1, ctypes.c_long()
+    )
+
+
 def flush(path: Path) -> None:
     """Windows can't open a folder."""
     if not WINDOWS or not path.is_dir():
@@ -73,6 +116,24 @@ def flush(path: Path) -> None:
 def change_time(descriptor: int, status: os.stat_result) -> int:
     """When the file or its attributes last changed. On Windows, `st_ctime` is when it was created."""
     return windows.change_time(descriptor) if WINDOWS else status.st_ctime_ns
+
+
+def leak(value: object) -> None:
+    """It is never freed, not even as Python exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def after_fork(callback: Callable[[], object]) -> None:
+    """It is called in the child. Windows has no fork."""
+    if not WINDOWS:
+        os.register_at_fork(after_in_child=callback)
+
+
+def has_loaded(library: str) -> bool:
+    """Only Linux tells."""
+    with suppress(OSError):
+        return library.encode() in Path("/proc/self/maps").read_bytes()
+    return False
 
 
 def end_with_parent() -> None:

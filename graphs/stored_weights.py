@@ -1,7 +1,6 @@
 """The weights of one stored stage, mapped from its file and found by name."""
 
 import math
-import mmap
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import numpy as np
 from ovserve.graphs import posix
 from ovserve.graphs.errors import DamagedError
 from ovserve.graphs.ir import read_nodes
+from ovserve.graphs.mapped_file import MappedFile
 from ovserve.graphs.weights import DTYPES, INPUT_SCALES, SCALES, ZEROS, Matrix, Tensor
 
 
@@ -20,8 +20,12 @@ class StoredWeights:
             self._constants = {node.name: node for node in read_nodes(path.read_bytes()) if node.op == "Const"}
         except ValueError as error:
             raise self._damaged() from error
-        with path.with_suffix(".bin").open("rb") as file:
-            self._pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._pages = MappedFile.open(path.with_suffix(".bin"))
+
+    @property
+    def lost(self) -> bool:
+        """It was read while its file was truncated."""
+        return self._pages.lost
 
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
         scales, zeros, input_scales = (self._find(name + suffix) for suffix in (SCALES, ZEROS, INPUT_SCALES))
@@ -38,7 +42,7 @@ class StoredWeights:
 
     def release(self) -> None:
         """Give back the pages read so far. Arrays stay valid, and read from the file again if they are used."""
-        posix.drop_pages(self._pages, np.frombuffer(self._pages, np.uint8).ctypes.data)
+        posix.drop_pages(self._pages, self._pages.address)
 
     def _require(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self._find(name)

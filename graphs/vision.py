@@ -37,6 +37,12 @@ def tower_inputs(shape: Vision, image: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
+def tower_operations(shape: Vision, tokens: int) -> int:
+    """The multiplications and additions for one image. Attention makes them grow faster than its area."""
+    patches = tokens * shape.merge**2
+    return 4 * shape.depth * patches * shape.width * (2 * shape.width + shape.inner + patches)
+
+
 def blend_positions(rows: ov.Output, shares: ov.Output) -> ov.Output:
     """[4, patches, width] by [4, patches]."""
     return ops.reduce_sum(ops.multiply(rows, ops.unsqueeze(shares, -1)), ints(0)).output(0)

@@ -1,6 +1,5 @@
 """The Python API for embeddings and reranking."""
 
-import weakref
 from collections.abc import Sequence
 from os import PathLike
 from typing import Any, Self, cast
@@ -11,7 +10,8 @@ from ovserve.backends.backend import TensorEngine, Tensors
 from ovserve.backends.encoder_calls import embedding_inputs, rerank_inputs
 from ovserve.backends.opening import open_backend
 from ovserve.converters.manifest import Task
-from ovserve.errors import ModelError, RequestError
+from ovserve.errors import EngineError, ModelError, RequestError
+from ovserve.graphs import forks
 from ovserve.placement.machine import available_memory
 from ovserve.repository.repository import Repository
 from ovserve.request import parse
@@ -31,13 +31,14 @@ class Encoder:
         pooling: Pooling | None = None,
         threads: int | None = None,
     ) -> None:
+        forks.require_own_threads()
         version = Repository(repo).resolve(str(model), task=task)
         given: dict[str, Any] = {"device": device, "task": task, "pooling": pooling, "threads": threads}
         backend = open_backend(version, Settings(**version.settings | {k: v for k, v in given.items() if v}))
         if backend.task not in ("embeddings", "rerank"):
             raise ModelError(f"{model} is a model for {backend.task}, not for embeddings or reranking.")
         self.task, self._engine = backend.task, cast(TensorEngine, backend.start(available_memory()))
-        self.close = weakref.finalize(self, self._engine.close)
+        self._owner = forks.Owner(self, self._engine.close)
 
     def embed(self, texts: Sequence[str], *, truncate: bool | None = None, dimensions: int | None = None) -> np.ndarray:
         """A row for each text."""
@@ -50,6 +51,9 @@ class Encoder:
             self._call("rerank", rerank_inputs(parse(query, str), parse(documents, list[str])))["scores"].array().copy()
         )
 
+    def close(self) -> None:
+        self._owner.close()
+
     def __enter__(self) -> Self:
         return self
 
@@ -57,6 +61,8 @@ class Encoder:
         self.close()
 
     def _call(self, task: Task, inputs: Tensors) -> Tensors:
+        if not self._owner.is_here:
+            raise EngineError(forks.INHERITED_MODEL)
         if task != self.task:
             raise RequestError(f"This is a model for {self.task}, not for {task}.")
         future = self._engine.call(inputs)

@@ -31,8 +31,11 @@ class RequestError(ValueError):
 
 class ContextLengthError(RequestError):
     def __init__(self, prompt_tokens: int, context_length: int, *, at_least: bool = False) -> None:
-        count = f"at least {prompt_tokens}" if at_least else prompt_tokens
-        super().__init__(f"The prompt has {count} tokens, but the context holds {context_length}, reply included.")
+        # Agents shorten their history on these words: some know Anthropic's and read its numbers, and some OpenAI's.
+        super().__init__(
+            f"The prompt is too long: {'at least ' * at_least}{prompt_tokens} tokens > {context_length - 1} maximum. "
+            f"This model's maximum context length is {context_length} tokens, reply included."
+        )
         self.prompt_tokens, self.context_length = prompt_tokens, context_length
 
 

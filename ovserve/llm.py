@@ -1,9 +1,8 @@
 """The Python API."""
 
 import asyncio
-import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from os import PathLike
 from typing import Any, Self, cast
 
@@ -13,6 +12,7 @@ from ovserve.chat.model import LoadedModel
 from ovserve.chat.replies import Completion, Delta, collect
 from ovserve.engine.events import TokenEngine
 from ovserve.errors import EngineError, ModelError
+from ovserve.graphs import forks
 from ovserve.placement.machine import usable_memory
 from ovserve.repository.repository import Repository
 from ovserve.request import Chat, parse
@@ -42,6 +42,7 @@ class _Handle:
         image_pixels: int = Settings.image_pixels,
     ) -> None:
         """Load `model`: a name in the repository, or a Hugging Face id or a folder, which is pulled if need be."""
+        forks.require_own_threads()
         ram, caches = (parse_size(size) if isinstance(size, str) else size for size in (memory_limit, cache_limit))
         settings = Settings(
             device,
@@ -61,7 +62,7 @@ class _Handle:
             raise ModelError(f"{model} is a model for {backend.task}, not for generation.")
         started = cast(TokenEngine, backend.start(usable_memory(ram)))
         self._loaded: LoadedModel | None = LoadedModel(backend.text_folder, started, settings)
-        self._stop = weakref.finalize(self, self._loaded.close)
+        self._owner = forks.Owner(self, self._loaded.close)
 
     @property
     def context_length(self) -> int:
@@ -69,13 +70,18 @@ class _Handle:
 
     @property
     def _model(self) -> LoadedModel:
+        self._check_process()
         if self._loaded is None:
             raise EngineError("The model is closed.")
         return self._loaded
 
     def _close(self) -> None:
         self._loaded = None
-        self._stop()
+        self._owner.close()
+
+    def _check_process(self) -> None:
+        if not self._owner.is_here:
+            raise EngineError(forks.INHERITED_MODEL)
 
     def _chat(self, messages: Messages, options: dict[str, Any]) -> Generation:
         listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
@@ -97,14 +103,14 @@ class LLM(_Handle):
 
     def stream(self, messages: Messages, **options: Any) -> Generator[Delta]:
         """Closing the stream, or dropping it, cancels the request."""
-        yield from self._chat(messages, options).stream()
+        yield from self._stream(self._chat(messages, options))
 
     def complete(self, prompt: Prompt, **options: Any) -> Completion:
         """Continue a text or a list of token ids, with no chat template."""
         return collect(self.stream_completion(prompt, **options))
 
     def stream_completion(self, prompt: Prompt, **options: Any) -> Generator[Delta]:
-        yield from self._complete(prompt, options).stream()
+        yield from self._stream(self._complete(prompt, options))
 
     def close(self) -> None:
         """Free the model. Requests still running end with an `EngineError`."""
@@ -115,6 +121,12 @@ class LLM(_Handle):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _stream(self, generation: Generation) -> Generator[Delta]:
+        with closing(generation.stream()) as deltas:
+            for delta in deltas:
+                yield delta
+                self._check_process()
 
 
 class AsyncLLM(_Handle):
@@ -133,7 +145,8 @@ class AsyncLLM(_Handle):
         return self._stream(lambda: self._complete(prompt, options))
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._close)
+        if self._owner.is_here:
+            await asyncio.to_thread(self._close)
 
     async def __aenter__(self) -> Self:
         return self
@@ -142,6 +155,8 @@ class AsyncLLM(_Handle):
         await self.close()
 
     async def _stream(self, prepare: Callable[[], Generation]) -> AsyncGenerator[Delta]:
+        self._check_process()  # the loop's own threads may be gone too
         async with aclosing((await asyncio.to_thread(prepare)).stream_async()) as deltas:
             async for delta in deltas:
                 yield delta
+                self._check_process()

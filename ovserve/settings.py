@@ -37,6 +37,8 @@ class Settings:
     engine: EngineName = "auto"
     task: Task | None = None  # instead of what the model's files say
     plugin_config: dict[str, Any] = field(default_factory=dict)  # for models that OpenVINO runs whole
+    context_ceiling: bool = False  # a model that can't have `context_length` gets less, and isn't refused
+    shares_memory: bool = False  # with the other models of a server
 
     # Generation
     cache_limit: int | None = None  # bytes
@@ -66,6 +68,13 @@ class Settings:
         for name in _COUNTS:
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ValueError(f"{name} must be at least 1, not {value}.")
+
+    def context_within(self, longest: int | None) -> int | None:
+        """The context that was asked for, if any, of a model that takes `longest`."""
+        asked = self.context_length
+        if asked and longest and asked > longest and not self.context_ceiling:
+            raise ModelError(f"The context length {asked} is more than the model's {longest}.")
+        return asked and min(asked, longest or asked)
 
 
 def parse_size(text: str) -> int:

@@ -3,7 +3,6 @@
 These ops are private to OpenVINO, and only this module touches them.
 """
 
-import ctypes
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -14,6 +13,7 @@ from ovserve.graphs.architecture import Architecture, DeltaNet
 from ovserve.graphs.forms.form import ExpertWeights
 from ovserve.graphs.forms.fused_experts import regrouped
 from ovserve.graphs.forms.graph import L2_EPSILON, GraphForm, ints, reshape, swish, width
+from ovserve.graphs.mapped_file import lend
 from ovserve.graphs.runtime import ops, ov
 from ovserve.graphs.weights import Matrix, Tensor
 
@@ -60,9 +60,7 @@ class PagedForm(GraphForm):
 
     def constant(self, tensor: Tensor) -> ov.Output:
         self.borrowed.append(values := tensor.values)
-        # OpenVINO shares only arrays that claim to be writable. It doesn't write to them.
-        writable = np.ctypeslib.as_array((ctypes.c_uint8 * values.nbytes).from_address(values.ctypes.data))
-        shared = ov.Tensor(writable, ov.Shape(tensor.shape), getattr(ov.Type, tensor.element))
+        shared = ov.Tensor(lend(values), ov.Shape(tensor.shape), getattr(ov.Type, tensor.element))
         constant = ov.op.Constant(shared, shared_memory=True)
         constant.friendly_name = tensor.name
         return constant.output(0)

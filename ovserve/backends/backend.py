@@ -25,6 +25,7 @@ class Needs(Struct, frozen=True):
     on_gpu: int = 0
     gpu_size: int = 0
     more_on_gpu: int = 0  # that its caches could use
+    whole_context: int = 0  # the least RAM to grant it, if its context is fixed
 
     @classmethod
     def of_weights(cls, size: int, gpu: Gpu | None, caches: int = 0) -> "Needs":

@@ -5,15 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from tokenizers import Tokenizer
 
+from ovserve.backends.encoder_context import encoder_context
 from ovserve.converters.manifest import CONFIG, TOKENIZER_JSON
 from ovserve.converters.source import Source
 from ovserve.errors import ModelError, RequestError
 from ovserve.settings import Settings
 
 MAX_TEXTS = 8192
-_UNSTATED_CONTEXT = 512
-# These count their positions from just after the padding token.
-_OFFSET_POSITIONS = ("roberta", "xlm-roberta", "mpnet", "camembert")
 
 
 @dataclass(eq=False)
@@ -38,13 +36,7 @@ class EncoderText:
         self.tokenizer.no_truncation()
         self.tokenizer.encode_special_tokens = True  # a typed [SEP] is text
         self.pad_token: int = self.config.get("pad_token_id") or 0
-
-        positions = self.config.get("max_position_embeddings") or _UNSTATED_CONTEXT
-        positions -= 2 * (self.config.get("model_type") in _OFFSET_POSITIONS)
-        if (settings.context_length or 0) > positions:
-            raise ModelError(f"The context length {settings.context_length} is more than the model's {positions}.")
-        trained = source.read_json("sentence_bert_config.json", optional=True).get("max_seq_length") or positions
-        self.context_length: int = settings.context_length or min(positions, trained)
+        self.context_length = encoder_context(source, settings)
 
     def encode(self, texts: list[str], field: str) -> list[list[int]]:
         """Without the tokens that frame a text."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from ovserve.backends.backend import Needs
@@ -11,6 +12,8 @@ from ovserve.engine.engine import Engine
 from ovserve.engine.events import warm_up
 from ovserve.engine.handoff import Helpers
 from ovserve.engine.stored_model import StoredModel
+from ovserve.graphs.kernels.isa import best_isa
+from ovserve.placement.contexts import steady_context
 from ovserve.placement.gpus import find_gpu
 from ovserve.placement.loader import Loader
 from ovserve.placement.planner import Planner
@@ -28,18 +31,25 @@ class NativeBackend:
         self.text_folder: Path | None = folder
         self.stored, self._settings = StoredModel(folder), settings
         self._size, self._gpu = measure_stored(self.stored), find_gpu(settings.device)
+        self._unfixed = settings.context_ceiling
 
     def loader(self, ram: int, on_gpu: int = 0) -> Loader:
-        return Loader(self.stored, Planner(self._size, self._settings, ram, self._gpu, granted=on_gpu))
+        planner = Planner(self._size, self._settings, ram, self._gpu, granted=on_gpu, maps_experts=bool(best_isa()))
+        return Loader(self.stored, planner)
 
     def needs(self, ram: int) -> Needs:
+        """A server first asks with all of its RAM, and that fixes a context which has only a ceiling."""
+        if self._unfixed:
+            context, self._unfixed = steady_context(self._size, self._settings, ram, self._gpu), False
+            self._settings = replace(self._settings, context_length=context)
         host, *devices = self.loader(ram).planner.plan().memories
         least = max(host.total, host.peak)
         most = max(least, host.loaded + host.mapped + host.caches + host.vision)
         if self._gpu and devices:
             working = self.loader(ram, on_gpu=1).planner.plan().memories[1].total
-            return Needs(least, most, self._gpu.device, working, devices[0].available, devices[0].total - working)
-        return Needs(least, most)
+            more = devices[0].total - working
+            return Needs(least, most, self._gpu.device, working, devices[0].available, more, host.least)
+        return Needs(least, most, whole_context=host.least)
 
     def start(self, ram: int, helpers: Helpers | None = None, *, on_gpu: int = 0) -> Engine:
         if ignored := self._settings.plugin_config:

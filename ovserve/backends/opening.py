@@ -16,16 +16,7 @@ def open_backend(version: Version, settings: Settings) -> Backend:
     files, kind = version.files, version.kind
     check_complete(files)
     verify(version)
-    task: Task
-    if kind == "classic":
-        task = "tensors"
-    else:
-        source = FolderSource(files)
-        task = (
-            settings.task
-            or version.settings.get("task")
-            or ("generation" if kind == "converted" else read_task(source))
-        )
+    task = task_of(version, settings)
     if kind != "export" and settings.task not in (None, "tensors" if kind == "classic" else "generation"):
         remedy = "it lacks config.json" if kind == "classic" else f"pull it again with --task {settings.task}"
         raise ModelError(f"{files} can't be served for {settings.task}: {remedy}.")
@@ -38,12 +29,26 @@ def open_backend(version: Version, settings: Settings) -> Backend:
         from ovserve.backends.encoder import EncoderBackend
 
         return EncoderBackend(files, task, settings)
-    if settings.engine == "auto" and (kind == "converted" or has_graph(source.read_json(CONFIG))):
+    if is_native(version, settings):
         from ovserve.backends.native import NativeBackend, adopted
 
-        return NativeBackend(files if kind == "converted" else adopted(source), settings)
+        return NativeBackend(files if kind == "converted" else adopted(FolderSource(files)), settings)
     if kind == "converted":
         raise ModelError(f"{version} is stored for ovserve's own engine; pull it again with --engine genai.")
     from ovserve.backends.genai import GenaiBackend
 
     return GenaiBackend(files, settings)
+
+
+def task_of(version: Version, settings: Settings) -> Task:
+    if version.kind == "classic":
+        return "tensors"
+    stated = settings.task or version.settings.get("task")
+    return stated or ("generation" if version.kind == "converted" else read_task(FolderSource(version.files)))
+
+
+def is_native(version: Version, settings: Settings) -> bool:
+    """Whether an LLM runs on our own engine."""
+    return settings.engine == "auto" and (
+        version.kind == "converted" or has_graph(FolderSource(version.files).read_json(CONFIG))
+    )

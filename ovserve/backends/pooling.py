@@ -1,6 +1,7 @@
 """Embeddings: one vector for each text, pooled as the model's own files say."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,7 @@ class Embedder:
         if not self.output:
             raise ModelError(f"{source.name} gives no hidden states; export it for feature-extraction.")
         self._pooling = None if self.output == _POOLED else _read_pooling(source, modules, settings)
+        self._prompt = _read_prompt(source, modules)
         # A model that was trained for dot products means something by its vectors' lengths.
         self._normalize = ("Normalize" in modules or not modules) if settings.normalize is None else settings.normalize
         width = outputs[self.output].partial_shape[-1]
@@ -40,7 +42,8 @@ class Embedder:
 
     def rows(self, inputs: Mapping[str, Tensor]) -> list[Row]:
         truncate = inputs["truncate"].values()[0] if "truncate" in inputs else self._truncate
-        texts, room = self._text.encode(inputs["input"].texts(), "input"), self._text.context_length - len(self._frame)
+        texts = self._text.encode([self._prompt + text for text in inputs["input"].texts()], "input")
+        room = self._text.context_length - len(self._frame)
         for index, tokens in enumerate(texts):
             if len(tokens) > room and not truncate:
                 raise RequestError(
@@ -79,12 +82,25 @@ class Embedder:
         }
 
 
+def _pooling_config(source: Source, modules: Mapping[str, str]) -> dict[str, Any]:
+    return source.read_json(f"{modules.get('Pooling', '1_Pooling')}/config.json", optional=True)
+
+
+def _read_prompt(source: Source, modules: Mapping[str, str]) -> str:
+    """What sentence-transformers puts before every text, unless it is asked for another prompt."""
+    config = source.read_json("config_sentence_transformers.json", optional=True)
+    prompt = str((config.get("prompts") or {}).get(config.get("default_prompt_name")) or "")
+    if prompt and _pooling_config(source, modules).get("include_prompt") is False:
+        raise ModelError(f"{source.name} leaves its default prompt out of the pooling, which ovserve can't.")
+    return prompt
+
+
 def _read_pooling(source: Source, modules: Mapping[str, str], settings: Settings) -> Pooling:
     if others := [name for name in modules if name not in ("Transformer", "Pooling", "Normalize")]:
         raise ModelError(f"{source.name} has a {others[0]} step; export it with optimum-cli, which includes that.")
     if settings.pooling:
         return settings.pooling
-    config = source.read_json(f"{modules.get('Pooling', '1_Pooling')}/config.json", optional=True)
+    config = _pooling_config(source, modules)
     flagged = [key.removeprefix("pooling_mode_") for key in config if key.startswith("pooling_mode_") and config[key]]
     modes = [mode.removesuffix("_tokens").removesuffix("_token") for mode in flagged] or [
         str(config.get("pooling_mode"))

@@ -21,8 +21,7 @@ def cluster(options: Namespace) -> None:
     start_logging(logging.INFO)
     config, access = read_cluster(options.file), read_access(options, "OVSERVE_API_KEY")
     settings = config.settings | given_fields(options, Settings)
-    # Replicas can't hold two versions at once, so it keeps the one that it starts with.
-    catalogue = chosen_models(Repository(options.repo), [config.model], settings, None, pin=True)
+    catalogue = chosen_models(Repository(options.repo), [config.model], settings, None, remote=True)
     with connected(config):
         from ovserve.cluster.worker import ClusterWorker
 

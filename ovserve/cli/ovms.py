@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from ovserve.converters.manifest import CONFIG
 from ovserve.errors import ModelError
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.limits import Limits
-from ovserve.hosting.offers import Catalogue, Offer
+from ovserve.hosting.offers import Catalogue, Offer, for_many
 from ovserve.logs import start_logging
 from ovserve.ovms.config import read_config, read_entry
 from ovserve.ovms.options import NAMES
@@ -69,7 +70,8 @@ def run_as_ovms(line: list[str]) -> None:
         read_access(options, "OVSERVE_API_KEY", "API_KEY"),
         _catalogue(options, repository, model_options),
     )
-    host = ModelHost(partial(_with_settings, catalogue, own), Limits(**given_fields(options, Limits)))
+    settings = for_many(own) if options.config_path else own
+    host = ModelHost(partial(_with_settings, catalogue, settings), Limits(**given_fields(options, Limits)))
     pairs = (options.rest_bind_address, options.rest_port), (options.grpc_bind_address, options.port)
     if any(port and not addresses for addresses, port in pairs):
         logger.info(
@@ -122,5 +124,5 @@ def _catalogue(options: argparse.Namespace, repository: Repository, model_option
     return lambda: [offer]
 
 
-def _with_settings(catalogue: Catalogue, settings: dict[str, Any]) -> list[Offer]:
+def _with_settings(catalogue: Catalogue, settings: Mapping[str, Any]) -> list[Offer]:
     return [replace(offer, settings={**offer.settings, **settings}) for offer in catalogue()]

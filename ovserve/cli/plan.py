@@ -8,6 +8,7 @@ from ovserve.cli.common import given_fields, print_table
 from ovserve.converters.source import open_source
 from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import ModelError, format_size
+from ovserve.graphs.kernels.isa import best_isa
 from ovserve.placement import gpus, machine, sizes
 from ovserve.placement.plan import Plan
 from ovserve.placement.planner import Planner
@@ -30,7 +31,7 @@ def plan(options: Namespace) -> None:
         # A profile stands for another machine, which may have more memory than this one.
         ram = settings.memory_limit or machine.available_memory()
         gpu = None if settings.device == "CPU" else gpus.read_profile(options.profile, ram)
-    result = Planner(size, settings, ram, gpu).plan()
+    result = Planner(size, settings, ram, gpu, maps_experts=bool(options.profile or best_isa())).plan()
     if options.json:
         print(msgspec.json.format(msgspec.json.encode(result), indent=1).decode())
     else:

@@ -17,12 +17,14 @@ import ray
 from ray import serve
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica as serve_replica
+from ray.serve._private.constants import RAY_SERVE_USE_GRPC_BY_DEFAULT
 from ray.serve.handle import DeploymentHandle
 
 from ovserve.backends.backend import choose_device
 from ovserve.backends.opening import open_backend
 from ovserve.cluster.affinity import Hint, Mark
 from ovserve.cluster.calls import Callee, relay
+from ovserve.cluster.guard import start_guard
 from ovserve.cluster.hints import entry_marks, image_hint, image_marks, prompt_hint
 from ovserve.engine.events import Cancel, Image, Prompt
 from ovserve.engine.handoff import Handoff, Helpers
@@ -35,7 +37,6 @@ from ovserve.graphs.errors import reason_for
 from ovserve.logs import start_logging
 from ovserve.placement.machine import available_cores, usable_memory
 from ovserve.repository.layouts import Version
-from ovserve.repository.watch import Watch
 from ovserve.request import Options
 from ovserve.settings import Settings
 
@@ -74,6 +75,7 @@ class EngineReplica:
         self._marks: dict[Entry, set[Mark]] = {}
         helpers = Helpers(self._encode if encode else None, self._prefill if prefill else None, assignment.local_tokens)
         self._engine = await asyncio.to_thread(_load_engine, assignment, helpers)
+        start_guard()
 
     async def generate(self, prompt: Prompt, options: Options, index: int, hint: Hint) -> AsyncGenerator[Any]:
         async with aclosing(self._relay(prompt, partial(self._engine.submit, prompt, options, index))) as batches:
@@ -94,9 +96,7 @@ class EngineReplica:
         return {"marks": frozenset[Mark]().union(*self._marks.values())}
 
     async def check_health(self) -> None:
-        if (status := self._engine.status()).faulted or status.step_seconds > self._hang_seconds:
-            logger.error("The engine has failed or hung, so this worker ends.")
-            os._exit(1)  # Ray would first wait for its requests
+        _end_if_failed(self._engine.status(), self._hang_seconds)
 
     def _relay(self, prompt: Prompt, start: Callable[[Deliver], Cancel]) -> AsyncGenerator[Any]:
         def checked(deliver: Deliver) -> Cancel:
@@ -126,8 +126,10 @@ class EncoderReplica:
         assert folder
         self._encoder = ImageEncoder(stored := StoredModel(folder), settings, choose_device(settings.device)[0])
         self._encoder.load()
-        self._watch, self._watching = Watch(folder, stored.manifest.files), threading.Lock()
+        self._watch, self._watching = stored.watch(), threading.Lock()
+        self._hang_seconds = assignment.hang_seconds
         self._unfinished: set[Future[np.ndarray]] = set()
+        start_guard()
 
     async def encode(self, image: Image, hint: Hint) -> AsyncGenerator[Any]:
         async with aclosing(relay(self._name, partial(self._start, image))) as batches:
@@ -135,18 +137,19 @@ class EncoderReplica:
                 yield batch
 
     async def report(self) -> Report:
-        faulted = bool(self._watch.damaged)
-        return Report(
-            self._name, Status(running=len(self._unfinished), faulted=faulted, computed=self._encoder.computed)
-        )
+        return Report(self._name, self._status())
 
     async def check_health(self) -> None:
-        if await asyncio.to_thread(self._damage):
-            os._exit(1)  # Ray would first wait for its requests
+        await asyncio.to_thread(self._damage)
+        _end_if_failed(self._status(), self._hang_seconds)
 
     async def record_routing_stats(self) -> dict[str, Any]:
         marks = (image_marks(*image) for image in self._encoder.kept)
         return {"marks": frozenset[Mark]().union(*marks)}
+
+    def _status(self) -> Status:
+        seconds, faulted = self._encoder.clock.seconds, bool(self._watch.damaged)
+        return Status(seconds, len(self._unfinished), faulted=faulted, computed=self._encoder.computed)
 
     def _start(self, image: Image, deliver: Deliver) -> Cancel:
         def finish(future: Future[np.ndarray]) -> None:
@@ -166,6 +169,12 @@ class EncoderReplica:
         except EngineError as error:
             return error
         return None
+
+
+def _end_if_failed(status: Status, hang_seconds: float) -> None:
+    if status.faulted or status.step_seconds > hang_seconds:
+        logger.error("The engine has failed or hung, so this worker ends.")
+        os._exit(1)  # Ray would first wait for its requests
 
 
 def _load_engine(assignment: Assignment, helpers: Helpers) -> Any:
@@ -201,8 +210,8 @@ def _share_of_node(assignment: Assignment) -> float:
 
 
 def _stay_on_loopback() -> None:
-    """Once a replica is built, Serve opens a port for it on every interface, and has no setting for that."""
-    if ray.util.get_node_ip_address() == _LOOPBACK:
+    """Once a replica is built, Serve opens a port for it on every interface, which calls use only if told to."""
+    if not RAY_SERVE_USE_GRPC_BY_DEFAULT or ray.util.get_node_ip_address() == _LOOPBACK:
         serve_replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, f"{_LOOPBACK}:0")
 
 

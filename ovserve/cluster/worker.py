@@ -146,8 +146,9 @@ class ClusterWorker:
             self._reports[role] = [a for a in answers if isinstance(a, Report) and not a.status.faulted]
         except (RayError, RayServeException):  # it has no replica
             self._reports[role] = []
-        except TimeoutError:  # one is frozen, and Ray will soon take it out
-            pass
+        except TimeoutError:  # one is frozen, and will soon be killed. Which one shows only if it is alone.
+            if len(self._reports[role]) == 1:
+                self._reports[role] = []
 
 
 def _deploy(target: serve.RunTarget) -> str:

@@ -16,9 +16,10 @@ logger = logging.getLogger(__name__)
 class StepLoop(ABC):
     """A subclass calls `__init__` last, and changes its state only in `_step` and through `_between_steps`."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: StepClock | None = None) -> None:
+        """`clock` is shared with the threads that work for this one."""
         self._changes: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._clock, self._lock = StepClock(), threading.Lock()
+        self._clock, self._lock = clock or StepClock(), threading.Lock()
         self._closed = self._faulted = False
         self._thread = threading.Thread(target=self._run, name="ovserve-engine", daemon=True)
         self._thread.start()
@@ -62,7 +63,8 @@ class StepLoop(ABC):
                     with self._clock.step():
                         self._step()
                 elif change := self._changes.get():
-                    change()
+                    with self._clock.step():
+                        change()
                 else:
                     return self._fail_all(EngineError("The model was closed before the reply ended."))
             except Exception as error:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 
 class Status(Struct, frozen=True):
-    step_seconds: float = 0  # how long the oldest unfinished step has taken
+    step_seconds: float = 0  # how long the oldest unfinished step has taken, over its allowance
     running: int = 0
     waiting: int = 0
     cache_usage: float = 0
@@ -21,22 +21,30 @@ class Status(Struct, frozen=True):
 
 
 class StepClock:
+    """Times whatever a request may wait for, on any thread. A thread has one step at a time."""
+
     def __init__(self) -> None:
-        self._starts: dict[int, float] = {}
+        self._steps: dict[int, tuple[float, float]] = {}  # the start and the allowance, by thread
 
     @contextmanager
-    def step(self) -> Iterator[None]:
-        self._starts[threading.get_ident()] = time.monotonic()
+    def step(self, allowance: float = 1) -> Iterator[None]:
+        """This step may take `allowance` times as long as others."""
+        self._steps[threading.get_ident()] = time.monotonic(), allowance
         try:
             yield
         finally:
-            del self._starts[threading.get_ident()]
+            del self._steps[threading.get_ident()]
+
+    def restart(self) -> None:
+        """This thread's step has finished one of its parts."""
+        if step := self._steps.get(threading.get_ident()):
+            self._steps[threading.get_ident()] = time.monotonic(), step[1]
 
     @property
     def steps(self) -> int:
-        return len(self._starts)
+        return len(self._steps)
 
     @property
     def seconds(self) -> float:
-        starts = list(self._starts.values())
-        return time.monotonic() - min(starts) if starts else 0
+        steps = list(self._steps.values())
+        return max(((time.monotonic() - start) / allowance for start, allowance in steps), default=0)

@@ -1,6 +1,7 @@
 """A converted model's folder, opened for loading."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from ovserve.converters.manifest import CONFIG, read_manifest
@@ -9,14 +10,15 @@ from ovserve.graphs.families import read_architecture
 from ovserve.graphs.stages import stages_of
 from ovserve.graphs.stored_weights import StoredWeights
 from ovserve.graphs.weights import Matrix
-from ovserve.repository.checksums import verify_files
+from ovserve.repository.checksums import check_sizes, verify_files
+from ovserve.repository.watch import Watch
 
 
 class StoredModel:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
-        self.manifest.check_files(folder)
+        check_sizes(folder, self.manifest.files)
         self.architecture = read_architecture(json.loads((folder / CONFIG).read_bytes()))
         self.stages = stages_of(self.manifest.layer_stages)
         self.has_mtp = f"{MTP}.xml" in self.manifest.files
@@ -32,6 +34,12 @@ class StoredModel:
         """For a stage that is read long after the others, when its path may lead to another file."""
         files = self.manifest.files
         verify_files(self.folder, {name: files[name] for name in (f"{stage}.xml", f"{stage}.bin")})
+
+    def watch(self, progress: Callable[[], object] = lambda: None) -> Watch:
+        def lost() -> list[str]:
+            return [f"{name}.bin" for name, weights in self._weights.items() if weights.lost]
+
+        return Watch(self.folder, self.manifest.files, lost, progress)
 
     @property
     def mapped(self) -> list[str]:

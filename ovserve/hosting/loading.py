@@ -12,14 +12,20 @@ from ovserve.hosting.instance import Instance
 from ovserve.hosting.ledger import Ledger
 from ovserve.hosting.limits import Limits
 from ovserve.hosting.worker import StartWorker
+from ovserve.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
 async def load(
-    instance: Instance, replaced: list[Instance], start_worker: StartWorker, ledger: Ledger, limits: Limits
+    instance: Instance,
+    settings: Settings,
+    replaced: list[Instance],
+    start_worker: StartWorker,
+    ledger: Ledger,
+    limits: Limits,
 ) -> None:
-    started, version, settings = time.monotonic(), instance.version, instance.candidate.settings
+    started, version = time.monotonic(), instance.version
     try:
         instance.worker = worker = await start_worker(limits.hang_seconds)
     except OSError as error:

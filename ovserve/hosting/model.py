@@ -10,6 +10,7 @@ from typing import Literal
 
 from ovserve.converters.source import stamp
 from ovserve.errors import ModelError, OverloadedError, UnavailableError, UnknownModelError
+from ovserve.hosting.contexts import Contexts
 from ovserve.hosting.instance import Instance
 from ovserve.hosting.ledger import Ledger
 from ovserve.hosting.limits import Limits
@@ -34,6 +35,7 @@ class Model:
         self.sequences = 0  # admitted, whether running or waiting
         self.restarts = 0
         self._start_worker, self._ledger, self._limits, self._setbacks = start_worker, ledger, limits, Setbacks()
+        self._contexts = Contexts(ledger)
         self._current: Instance | None = None  # answers the bare name
         self._warm = survey.offer.preload  # it is meant to be loaded now
         self._stopped = False
@@ -79,6 +81,14 @@ class Model:
             return "ready" if instance.ready else "loading", None
         error = self._setbacks.error(candidate)
         return "failed" if error else "sleeping", error
+
+    async def context_length(self, candidate: Candidate) -> int | None:
+        """What a request will get. It loads nothing, and is None for a classic model or one that can't be loaded."""
+        if (instance := self._instance_of(candidate)) and instance.ready and instance.task == "generation":
+            return instance.worker.context_length
+        if self.survey.offer.remote:
+            return candidate.settings.context_length
+        return await self._contexts.forecast(candidate)
 
     def idle_seconds(self, instance: Instance) -> float:
         """How long it stays loaded without a request."""
@@ -158,6 +168,7 @@ class Model:
     def tend(self) -> None:
         """Called often. It unloads what is idle or withdrawn, and loads what is missing or new."""
         self._setbacks.keep(self.survey.candidates)
+        self._contexts.keep(self.survey.candidates)
         for instance in self.instances:
             if instance.ready and (reason := self._reason_to_unload(instance)):
                 logger.info("Unloading %s, which %s.", instance.version, reason)
@@ -221,7 +232,9 @@ class Model:
         newest = instance.candidate in self.selected[-1:]
         try:
             replaced = self._outdated() if newest else []
-            await load(instance, replaced, self._start_worker, self._ledger, self._limits)
+            candidate = instance.candidate
+            settings = candidate.settings if self.survey.offer.remote else self._contexts.settings(candidate)
+            await load(instance, settings, replaced, self._start_worker, self._ledger, self._limits)
         except ModelError as error:
             if self._setbacks.failed_to_load(instance.candidate, error):
                 logger.error("%s can't be loaded: %s", instance.version, error)
@@ -230,7 +243,8 @@ class Model:
             if not self.survey.offer.preload and all(map(self._setbacks.is_broken, self.selected)):
                 self._warm = bool(self._current and self._current.ready)
             return
-        self._setbacks.loaded(instance.candidate)
+        self._setbacks.loaded(candidate)
+        self._contexts.loaded(candidate, instance.worker.context_length)
         instance.worker.ended.add_done_callback(lambda ended: self._ended(instance, ended.result()))
         if newest:
             self._promote(instance)

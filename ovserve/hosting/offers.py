@@ -33,6 +33,7 @@ class Offer:
     preload: bool = False
     idle_seconds: float | None = None  # 0 is never
     graph: Path | None = None
+    remote: bool = False  # it runs on other machines' memory
 
 
 # Called at every poll, on a thread.
@@ -84,25 +85,40 @@ def survey(offer: Offer) -> Survey:
     return Survey(offer, candidates, present, problems)
 
 
+def for_many(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """One context length for unlike models is a ceiling."""
+    return {**settings, "context_ceiling": True} if settings.get("context_length") else settings
+
+
 def whole_repository(repository: Repository, settings: Mapping[str, Any], policy: Policy | None) -> Catalogue:
+    settings = for_many(settings)
     return lambda: [Offer(name, home, settings, policy) for name, home in models_in(repository.root)]
 
 
 def chosen_models(
-    repository: Repository, models: list[str], settings: Mapping[str, Any], policy: Policy | None, *, pin: bool = False
+    repository: Repository,
+    models: list[str],
+    settings: Mapping[str, Any],
+    policy: Policy | None,
+    *,
+    remote: bool = False,
 ) -> Catalogue:
-    """Pulls what is missing. A model follows its new versions, unless one of them was named or is to be pinned."""
+    """Pulls what is missing. A model follows its new versions, unless one of them was named.
+
+    Replicas can't hold two versions at once, so a `remote` model keeps the one that it starts with.
+    """
     offers: dict[str, Offer] = {}
+    settings = for_many(settings) if len(models) > 1 else settings
     for model in models:
         version = repository.resolve(model, settings.get("engine", "auto"), settings.get("task"))
         home = version.folder.parent if version.numbered else version.folder
         named = model.endswith(f"@{version.number}") or (version.numbered and Path(model).resolve() == version.folder)
-        pinned = pin or named or version != versions_in(home, version.name)[-1]
+        pinned = remote or named or version != versions_in(home, version.name)[-1]
         chosen = Policy(specific=(version.number,)) if pinned else policy
         if earlier := offers.get(version.name):
             if earlier.home.resolve() != home.resolve():
                 raise ModelError(f"{earlier.home} and {home} would both be served as '{version.name}'; rename one.")
             both = earlier.policy and earlier.policy.specific and pinned
             chosen = Policy(specific=(*earlier.policy.specific, version.number)) if earlier.policy and both else None
-        offers[version.name] = Offer(version.name, home, settings, chosen, preload=True)
+        offers[version.name] = Offer(version.name, home, settings, chosen, preload=True, remote=remote)
     return offers.values

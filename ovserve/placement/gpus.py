@@ -1,6 +1,7 @@
 """What the planner needs to know of a GPU, from the device itself or from a profile."""
 
 import re
+import sys
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -115,3 +116,7 @@ def _describe(number: str) -> Gpu:
     integrated, float_size = "INTEGRATED" in str(kind), 2 if "FP16" in abilities else 4
     hw_matmul, design = "GPU_HW_MATMUL" in abilities, f"{architecture}, {units} execution units"
     return Gpu(name, memory, max_buffer, hw_matmul, integrated, device, float_size, design)
+
+
+if __name__ == "__main__":  # for a process that must not load the drivers; they may print too, before the mark
+    sys.stdout.buffer.write(b"\0" + msgspec.json.encode(find_gpu(sys.argv[1])))

@@ -1,7 +1,7 @@
 """Loads a model by its plan, and plans again when the GPU lets a stage down."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ovserve.engine.paged_segment import CompileError
 from ovserve.engine.runner import Runner
@@ -11,7 +11,7 @@ from ovserve.placement.builder import Builder
 from ovserve.placement.canaries import process
 from ovserve.placement.canaries.trials import Finding, Trial, is_short_of_memory, trials_of
 from ovserve.placement.plan import Plan
-from ovserve.placement.planner import Planner
+from ovserve.placement.planner import WORKING_CONTEXT, Planner
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ class Loader:
         if not runner and any(is_short_of_memory(finding.failure or "") for finding in self.findings.values()):
             logger.warning("The GPU was short of memory, so it is tried again with the smallest caches.")
             self.planner.granted, self.planner.banned, self.findings = 1, {}, {}
+            if (settings := self.planner.settings).context_ceiling and settings.context_length:
+                self.planner.settings = replace(settings, context_length=min(settings.context_length, WORKING_CONTEXT))
             runner, plan = self._load_on_gpu(self.planner.plan())
         for reason, names in plan.reasons().items():
             logger.warning("%d of %d stages run on the CPU: %s.", len(names), len(plan.stages), reason)

@@ -9,7 +9,7 @@ class StagePlan(Struct, frozen=True):
     name: str
     kind: str
     device: str  # "CPU" or "GPU"
-    experts: str | None  # their form: "mapped" on the CPU, "fused" or "gather" on the GPU
+    experts: str | None  # their form: "mapped" or "copied" on the CPU, "fused" or "gather" on the GPU
     weights: int  # held in the device's memory
     mapped: int  # read from the file as they are used
     scratch: int
@@ -27,6 +27,7 @@ class MemoryPlan(Struct, frozen=True):
     caches: int  # at their fullest
     vision: int  # set aside for images
     total: int  # loaded and mapped, and the caches of one client at `Plan.working_context`
+    least: int  # with less, the context that was asked for doesn't fit
 
 
 class Plan(Struct, frozen=True):

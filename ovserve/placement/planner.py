@@ -6,6 +6,8 @@ import sys
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field, replace
 
+from msgspec import structs
+
 from ovserve.engine.space import blocks_for
 from ovserve.errors import ModelError, format_size
 from ovserve.graphs.batch import BLOCK_TOKENS, PARTITION_TOKENS, Capacity
@@ -34,7 +36,7 @@ _GATHER_SCRATCH_BYTES = 3 << 30
 _ACTIVATION_BUFFERS = 6
 _GATHER_BUFFERS = 3
 _SHORTEST_CONTEXT = 512
-_WORKING_CONTEXT = 32_768
+WORKING_CONTEXT = 32_768
 # The most that the prefix cache may add to what the clients need: saved states, and whole contexts.
 _SAVED_ROWS, _SAVED_CONTEXTS = 128, 8
 _DRAFT_ROWS = 16
@@ -70,16 +72,17 @@ class Planner:
     gpu: Gpu | None = None
     banned: Mapping[str, str] = field(default_factory=dict)  # kinds of stage that the GPU failed, and how
     granted: int = 0  # its share of a card, if it has one. It bounds only the caches beyond the working context.
+    maps_experts: bool = True  # on the CPU. Without our kernels, OpenVINO copies them.
 
     def plan(self) -> Plan:
-        model, asked = self.size.model, self.settings.context_length
-        if asked and asked > model.context:
-            raise ModelError(f"The context length {asked} is more than the model's {model.context}.")
         reasons = self._place()
         on_gpu = {name for name, reason in reasons.items() if self.gpu and not reason}
         host, device = self._loads(on_gpu)
         in_ram = host + device if self._shares_ram else host
         if (needed := self._least(in_ram)) > self.ram:
+            if self.settings.context_ceiling and self._least_context > _SHORTEST_CONTEXT:
+                plan = replace(self, settings=replace(self.settings, context_length=None)).plan()
+                return structs.replace(plan, context_length=min(plan.context_length, self._least_context))
             caches, context = format_size(needed - in_ram.fixed), self._least_context
             raise ModelError(
                 f"The model needs {format_size(needed)} of memory ({format_size(in_ram.fixed)} loaded, and {caches} "
@@ -88,7 +91,7 @@ class Planner:
         capacity = self._capacity(in_ram, device, on_gpu)
         cache_tokens = capacity.blocks * BLOCK_TOKENS
         context = min(self._longest_context, cache_tokens)
-        working = min(context, _WORKING_CONTEXT)
+        working = min(context, WORKING_CONTEXT)
         stages = [self._describe(stage, reasons[stage.stage.name], on_gpu, capacity) for stage in self.size.stages]
         memories = self._memories(host, device, stages, capacity, working)
         gpu = self.gpu.name if self.gpu else None
@@ -105,6 +108,9 @@ class Planner:
             reasons[name] = self._unsafe(stage) or self._too_large(stage, on_gpu | {name})
             if not reasons[name]:
                 on_gpu.add(name)
+        # Each stage on a card spares RAM, so only the whole placement can be judged.
+        if on_gpu and not self._shares_ram and (reason := self._lacks_ram(on_gpu)):
+            return reasons | dict.fromkeys(on_gpu, reason)
         return reasons
 
     def _unsafe(self, stage: StageSize) -> str | None:
@@ -122,11 +128,15 @@ class Planner:
         gathered = self._gathered_bytes * self._gathers(stage)
         if max(stage.largest, gathered, keys * bool(stage.attention_layers)) > self.gpu.max_buffer:
             return f"a tensor is over the GPU's limit of {format_size(self.gpu.max_buffer)} for one buffer"
-        host, device = self._loads(on_gpu)
+        device = self._loads(on_gpu)[1]
         # The default context, and a few clients, are not given up for the sake of one more stage.
-        needed = device.fixed + self._working_caches(device)
-        if needed > self.gpu.memory * _GPU_SHARE:
+        if device.fixed + self._working_caches(device) > self.gpu.memory * _GPU_SHARE:
             return f"the GPU's {format_size(self.gpu.memory)} is full"
+        return self._lacks_ram(on_gpu) if self._shares_ram else None
+
+    def _lacks_ram(self, on_gpu: set[str]) -> str | None:
+        host, device = self._loads(on_gpu)
+        needed = device.fixed + self._working_caches(device)
         if self._least(host) + self._while_loading(on_gpu) + needed * self._shares_ram > self.ram:
             return f"the GPU would need more of the {format_size(self.ram)} of RAM than is left"
         return None
@@ -142,14 +152,20 @@ class Planner:
                 attention = self._partition_bytes(stage) * self._tokens_at_longest * BLOCK_TOKENS // PARTITION_TOKENS
                 device += _Load(stage.dense + stage.experts + self._scratch(stage, tokens), 0, block, row, attention)
             else:
-                host += _Load(stage.dense, stage.experts, block, stage.delta_layers * self.size.row_bytes(4))
+                host += _Load(*self._held_and_mapped(stage), block, stage.delta_layers * self.size.row_bytes(4))
         if self.size.mtp and self._drafts(on_gpu):
             host += _Load(self.size.mtp.dense, self.size.mtp.experts, self.size.block_bytes(self._kv_size))
         return host, device
 
+    def _held_and_mapped(self, stage: StageSize) -> tuple[int, int]:
+        return (stage.dense, stage.experts) if self.maps_experts else (stage.dense + stage.experts, 0)
+
     def _while_loading(self, on_gpu: set[str]) -> int:
         """A stage is held twice while it is built or checked, and a GPU's canaries have a process of their own."""
-        largest = max(stage.dense + stage.experts * (stage.stage.name in on_gpu) for stage in self.size.stages)
+        largest = max(
+            stage.dense + stage.experts * (stage.stage.name in on_gpu or not self.maps_experts)
+            for stage in self.size.stages
+        )
         return largest + (RUNTIME_BYTES + GPU_RUNTIME_BYTES) * bool(on_gpu)
 
     def _drafts(self, on_gpu: set[str]) -> bool:
@@ -167,8 +183,8 @@ class Planner:
 
     def _cpu_capacity(self, load: _Load, room: int, tokens: int) -> Capacity:
         """Blocks and rows draw on the same bytes as they are needed, so one client's context may take them all."""
-        least, sequences, saved = self._least_context, min(self.settings.max_sequences, tokens), 0
-        spare = max(0, room - load.caches(least, 1))
+        least, sequences = min(self._least_context, _SHORTEST_CONTEXT), min(self.settings.max_sequences, tokens)
+        spare, saved = max(room, load.caches(self._least_context, 1)) - load.caches(least, 1), 0
         if load.row:
             sequences = min(sequences, 1 + spare // 2 // load.row)
             saved = min(self._wanted_saved_rows, spare // load.row - sequences + 1)
@@ -194,11 +210,14 @@ class Planner:
             fitting = [(size - m.caches(0, rows)) // (m.block + m.attention) for m, size in budgets if m.block]
             return max(blocks_for(self._least_context), min([buffer_blocks, *fitting]))
 
+        def rows_beside(context: int) -> int:
+            return min((size - m.for_contexts(context, 0)) // m.row for m, size in budgets if m.row)
+
         sequences, saved = min(self.settings.max_sequences, tokens), 0
         if whole.row:
             reserved = min(self._wanted_context, blocks_beside(1) * BLOCK_TOKENS)
-            spare = min((size - m.for_contexts(reserved, 0)) // m.row for m, size in budgets if m.row)
-            share = max(min(spare, _FEW_ROWS), spare // 2 if limit else min(spare // 2, _GPU_CACHE_BYTES // whole.row))
+            spare, half = rows_beside(reserved), rows_beside(min(reserved, WORKING_CONTEXT)) // 2
+            share = min(spare, max(_FEW_ROWS, half if limit else min(half, _GPU_CACHE_BYTES // whole.row)))
             rows = max(1, min(share, buffer_rows, sequences + self._wanted_saved_rows))
             sequences = min(sequences, rows - min(rows // 3, self._wanted_saved_rows))
             saved = rows - sequences
@@ -228,8 +247,8 @@ class Planner:
     def _describe(self, stage: StageSize, reason: str | None, on_gpu: set[str], capacity: Capacity) -> StagePlan:
         name = stage.stage.name
         if name not in on_gpu:
-            form = "mapped" if stage.experts else None
-            return StagePlan(name, stage.kind, "CPU", form, stage.dense, stage.experts, 0, reason)
+            form = ("mapped" if self.maps_experts else "copied") if stage.experts else None
+            return StagePlan(name, stage.kind, "CPU", form, *self._held_and_mapped(stage), 0, reason)
         form = ("gather" if self._gathers(stage) else "fused") if stage.experts else None
         scratch = self._scratch(stage, capacity.step_tokens) + capacity.partitions * self._partition_bytes(stage)
         return StagePlan(name, stage.kind, "GPU", form, stage.dense + stage.experts, 0, scratch, None)
@@ -250,10 +269,14 @@ class Planner:
             caches=min(host.caches(*fullest) + device_caches * self._shares_ram, capacity.budget + capacity.row_bytes),
             vision=self._vision_bytes,
             total=loaded + host.mapped + host.caches(working, 1),
+            least=loaded + host.for_contexts(self._least_context, 1),
         )
         if not (self.gpu and on_device) or self._shares_ram:
             return [ram]
-        return [ram, MemoryPlan("GPU", self.gpu.memory, on_device, on_device, 0, device_caches, 0, on_device)]
+        return [
+            ram,
+            MemoryPlan("GPU", self.gpu.memory, on_device, on_device, 0, device_caches, 0, on_device, on_device),
+        ]
 
     def _step_tokens(self, on_gpu: set[str]) -> int:
         """The gather form's scratch grows with the tokens in a step, so that is what bounds it."""
@@ -310,8 +333,12 @@ class Planner:
         return self.size.vision_bytes(self.settings.image_pixels)
 
     @property
+    def _asked_context(self) -> int | None:
+        return self.settings.context_within(self.size.model.context)
+
+    @property
     def _least_context(self) -> int:
-        return self.settings.context_length or min(self.size.model.context, _SHORTEST_CONTEXT)
+        return self._asked_context or min(self.size.model.context, _SHORTEST_CONTEXT)
 
     @property
     def _wanted_saved_rows(self) -> int:
@@ -319,11 +346,11 @@ class Planner:
 
     @property
     def _longest_context(self) -> int:
-        return self.settings.context_length or self.size.model.context
+        return self._asked_context or self.size.model.context
 
     @property
     def _wanted_context(self) -> int:
-        return self.settings.context_length or min(self.size.model.context, _WORKING_CONTEXT)
+        return self._asked_context or min(self.size.model.context, WORKING_CONTEXT)
 
     @property
     def _kv_size(self) -> int:

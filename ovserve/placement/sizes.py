@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ovserve.converters.manifest import CONFIG
-from ovserve.converters.recipe import DEFAULT_PRECISION, RecipeOutline, load_recipe
+from ovserve.converters.recipe import DEFAULT_PRECISION, RecipeOutline, load_recipe, precisions
 from ovserve.converters.source import Source
+from ovserve.engine.image_encoder import FEATURE_CACHE_BYTES
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.batch import BLOCK_TOKENS
@@ -36,11 +37,11 @@ class ModelSize:
     mtp: StageSize | None = None  # with its copy of the commonest tokens' rows
 
     def vision_bytes(self, pixels: int) -> int:
-        """What the first image adds: the tower's weights as OpenVINO holds them, and its activations."""
+        """What images add: the tower's weights as OpenVINO holds them, its activations, and the features kept."""
         if not (shape := self.model.vision):
             return 0
         weights = shape.depth * shape.width * (4 * shape.width + 2 * shape.inner) + 24 * shape.width**2
-        return 2 * weights + pixels // shape.patch**2 * 4 * (12 * shape.width + 2 * shape.inner)
+        return FEATURE_CACHE_BYTES + 2 * weights + pixels // shape.patch**2 * 4 * (12 * shape.width + 2 * shape.inner)
 
     def block_bytes(self, float_size: int) -> int:
         """One block of keys and values in one layer."""
@@ -68,6 +69,15 @@ def measure_source(source: Source, precision: str | None) -> ModelSize:
         lambda _: RecipeOutline(recipe),
         mtp=model.has_mtp,
     )
+
+
+def estimate_folder(source: Source, precision: str | None) -> ModelSize:
+    """No weights are read. Those that follow no recipe of ours are taken for the precision nearest to their size."""
+    if precision in precisions():
+        return measure_source(source, precision)
+    stored = sum(source.size(name) or 0 for name in source.files() if name.endswith(".bin") and "vision" not in name)
+    sizes = [measure_source(source, name) for name in precisions()]
+    return min(sizes, key=lambda size: abs(size.tables + sum(s.dense + s.experts for s in size.stages) - stored))
 
 
 def _measure(

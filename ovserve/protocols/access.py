@@ -5,15 +5,17 @@ import ipaddress
 import os
 import socket
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from ovserve.errors import ModelError
+from ovserve.protocols.origins import Origins
 
 # No public DNS server can point these at the server, which is what a rebinding attack needs.
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc")
+_PROXY_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 
 
 class UnauthenticatedError(Exception):
@@ -31,6 +33,10 @@ class Access:
     origins: tuple[str, ...] = ()
     certificate: Path | None = None
     private_key: Path | None = None
+    _origins: Origins = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_origins", Origins(self.origins))
 
     def check_key(self, headers: Mapping[str, str]) -> None:
         if self.key is None:
@@ -40,9 +46,14 @@ class Access:
         if not any(hmac.compare_digest(text.encode(errors="replace"), self.key.encode()) for text in given):
             raise UnauthenticatedError("The API key is missing or wrong; send it as `Authorization: Bearer KEY`.")
 
-    def check_operator(self, peer: str | None) -> None:
-        """For calls that change what is served. With a key, the caller has already shown it."""
-        if self.key is None and not ((address := _address(peer or "")) and address.is_loopback):
+    def is_operator(self, peer: str | None, headers: Iterable[str] = ()) -> bool:
+        """With a key, the caller has already shown it. A proxy on this machine doesn't make its clients local."""
+        forwarded = any(name.lower().startswith(_PROXY_HEADERS) for name in headers)
+        return self.key is not None or bool((address := _address(peer or "")) and address.is_loopback and not forwarded)
+
+    def check_operator(self, peer: str | None, headers: Iterable[str] = ()) -> None:
+        """For calls that change what is served."""
+        if not self.is_operator(peer, headers):
             raise ForbiddenError("Only a client on this machine may do this, unless the server has an API key.")
 
     def check_host(self, header: str) -> None:
@@ -55,8 +66,16 @@ class Access:
             raise ForbiddenError(f"This server doesn't answer as '{host}'; add that name to --allowed-hosts.")
 
     def check_origin(self, origin: str) -> None:
-        if not {"*", origin.lower()} & {allowed.lower().rstrip("/") for allowed in self.origins}:
-            raise ForbiddenError(f"Pages from {origin} may not call this server; add that to --allowed-origins.")
+        if origin in self._origins:
+            return
+        if origin == "null":
+            raise ForbiddenError(
+                "Any page can send the origin 'null', so it is refused; "
+                "serve yours from an address, and add that to --allowed-origins."
+            )
+        raise ForbiddenError(
+            f"{origin[:300]} may not call this server; start the server with --allowed-origins {origin[:300]}"
+        )
 
     def tls(self) -> ssl.SSLContext | None:
         if not (self.certificate or self.private_key):

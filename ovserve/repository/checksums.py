@@ -1,7 +1,9 @@
-"""Checks files against their SHA-256, once for each state of each file."""
+"""Checks files against their SHA-256, when they have changed or have not been checked for a day."""
 
 import hashlib
 import os
+import shutil
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +18,9 @@ from ovserve.graphs import posix
 
 # For a folder that ovserve has made, and that has no manifest of all its files.
 CHECKSUMS = "ovserve_checksums.json"
-_passed: set[str] = set()  # this process's own verdicts, as the cache may be read-only
+# A failing disk changes a file without a trace, so a verdict lapses.
+_VERDICT_SECONDS = 24 * 3600
+_passed: dict[str, float] = {}  # this process's own verdicts and their times, as the cache may be read-only
 
 
 class State(NamedTuple):
@@ -41,6 +45,15 @@ def last_change(path: Path) -> int:
     return max(file.stat().st_ctime_ns for file in files or [path])
 
 
+def records_of(folder: Path) -> Path:
+    """Where the cache keeps what is known of a folder's files."""
+    return user_cache_path("ovserve") / "checked" / hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:24]
+
+
+def forget_records(folder: Path) -> None:
+    shutil.rmtree(records_of(folder), ignore_errors=True)
+
+
 def record_checksums(folder: Path, *patterns: str) -> None:
     paths = sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
     files = {path.relative_to(folder).as_posix(): describe_file(path) for path in paths if path.name != CHECKSUMS}
@@ -59,6 +72,11 @@ def verify_files(folder: Path, files: Mapping[str, File]) -> None:
     finally:
         for file in opened:
             file.close()
+
+
+def check_sizes(folder: Path, files: Mapping[str, File]) -> None:
+    for name, file in files.items():
+        OpenFile(folder / name, file).close()
 
 
 class OpenFile:
@@ -95,10 +113,12 @@ class OpenFile:
     __del__ = close
 
     def _hash(self, state: State) -> None:
-        name = hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()
-        path, verdict = user_cache_path("ovserve") / "verdicts" / name, f"{name} {state} {self._expected.sha256}"
+        path = records_of(self.path.parent) / self.path.name
+        verdict = f"{path.parent.name}/{path.name} {state} {self._expected.sha256}"
         with suppress(OSError):
-            if verdict in _passed or path.read_bytes() == verdict.encode():
+            if _is_recent(_passed.get(verdict, 0)) or (
+                _is_recent(path.stat().st_mtime) and path.read_bytes() == os.fsencode(verdict)
+            ):
                 return
         try:
             with os.fdopen(self._descriptor, "rb", closefd=False) as file:
@@ -108,10 +128,14 @@ class OpenFile:
             raise ModelError(f"{self.path} can't be read: {error.strerror}.") from error
         if found != self._expected.sha256:
             raise DamagedError(f"{self.path} is corrupt; copy or pull the model again.")
-        _passed.add(verdict)
+        _passed[verdict] = time.time()
         with suppress(OSError):  # then the next process checks again
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(verdict.encode())
+            path.write_bytes(os.fsencode(verdict))
 
     def _incomplete(self) -> DamagedError:
         return DamagedError(f"{self.path} is missing, truncated or edited; pull the model again.")
+
+
+def _is_recent(moment: float) -> bool:
+    return abs(time.time() - moment) < _VERDICT_SECONDS

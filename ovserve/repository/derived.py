@@ -10,10 +10,10 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from ovserve.converters.held_files import delete_folder
-from ovserve.converters.manifest import FORMAT
+from ovserve.converters.manifest import FORMAT, read_manifest
 from ovserve.converters.source import FolderSource
 from ovserve.errors import ModelError
-from ovserve.repository.checksums import read_checksums, record_checksums, verify_files
+from ovserve.repository.checksums import forget_records, read_checksums, record_checksums, verify_files
 from ovserve.repository.staging import publish, staging
 
 logger = logging.getLogger(__name__)
@@ -22,8 +22,7 @@ _SOURCE = "source.txt"
 
 def derived(source: FolderSource, purpose: str, make: Callable[[Path], object]) -> Path:
     """A folder that `make` has filled from the source as it is now. One that has been damaged is filled again."""
-    root = user_cache_path("ovserve") / "derived"
-    home = root / hashlib.sha256(source.name.encode()).hexdigest()[:24]
+    root = (home := _home(source.name)).parent
     target = home / f"{purpose}-{FORMAT}-{source.revision}"
     if _is_whole(target):
         return target
@@ -48,6 +47,27 @@ def derived(source: FolderSource, purpose: str, make: Callable[[Path], object]) 
     return target
 
 
+def forget_derived(folder: Path) -> None:
+    """All that the cache has made of a folder."""
+    _delete(_home(str(folder.resolve())))
+
+
+def _home(source: str) -> Path:
+    return user_cache_path("ovserve") / "derived" / hashlib.sha256(source.encode()).hexdigest()[:24]
+
+
+def _delete(folder: Path) -> None:
+    """With what has been made of it in turn."""
+    for inner in [folder, *folder.glob("**/")]:
+        forget_records(inner)
+        with suppress(ModelError):  # only an adopted model has a manifest
+            digest = read_manifest(inner).digest
+            from ovserve.placement.gpu_cache import forget  # slow to import
+
+            forget(digest)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def _is_whole(target: Path) -> bool:
     try:
         verify_files(target, read_checksums(target))
@@ -62,4 +82,4 @@ def _forget_outdated(root: Path, home: Path, revision: str) -> None:
         with suppress(OSError, ValueError):
             outdated += [] if Path(record.read_text(encoding="utf-8")).exists() else [record.parent]
     for folder in outdated:
-        shutil.rmtree(folder, ignore_errors=True)
+        _delete(folder)

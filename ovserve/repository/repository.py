@@ -12,8 +12,10 @@ from ovserve.converters.held_files import delete_folder
 from ovserve.converters.manifest import CONFIG, Task
 from ovserve.converters.source import FolderSource, InterruptedPullError, Source, local_path, open_source, split_address
 from ovserve.errors import ModelError, UnknownModelError
+from ovserve.graphs.forks import require_own_threads
 from ovserve.repository import names
-from ovserve.repository.checksums import record_checksums
+from ovserve.repository.checksums import forget_records, record_checksums
+from ovserve.repository.derived import forget_derived
 from ovserve.repository.layouts import Version, models_in, recognise, versions_in
 from ovserve.repository.removal import remove_folders
 from ovserve.repository.staging import publish, staging
@@ -86,6 +88,7 @@ class Repository:
         revision: str | None = None,
     ) -> Version:
         """Convert a folder or a hub id into the next version of `name`. An interrupted pull resumes."""
+        require_own_threads()
         opened = open_source(source, revision)
         name = names.check_name(name or (names.name_for_folder(Path(opened.name)) if opened.is_local else opened.name))
         identity = metadata.version("ovserve"), opened.name, opened.revision, precision, engine, task
@@ -112,7 +115,11 @@ class Repository:
             if holder := next((doomed[folder] for folder in other.folder.parents if folder in doomed), None):
                 raise ModelError(f"The folder of {holder} also holds {other}; remove that first.")
         unshared = _digests(doomed.values()) - _digests(kept)
+        sources = _sources(doomed.values()) - _sources(kept)
         remove_folders(self.root, list(doomed), " and ".join(references))
+        for source in sources:
+            forget_derived(source)
+            forget_records(source)
         for digest in unshared:
             from ovserve.placement.gpu_cache import forget  # slow to import
 
@@ -136,6 +143,15 @@ def _digests(versions: Iterable[Version]) -> set[str]:
         with suppress(ModelError):  # only a converted model has one, and a damaged one can still be removed
             digests.add(version.manifest.digest)
     return digests
+
+
+def _sources(versions: Iterable[Version]) -> set[Path]:
+    """The folders by which the cache knows them."""
+    folders = set()
+    for version in versions:
+        with suppress(ModelError):  # a graph that can't be read
+            folders.add(version.files.resolve())
+    return folders
 
 
 def _convert(source: Source, precision: str | None, engine: EngineName, task: Task | None, folder: Path) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from ovserve.errors import DamagedError
 from ovserve.graphs.ir import Node, read_nodes
 from ovserve.repository.checksums import CHECKSUMS, read_checksums, verify_files
+from ovserve.repository.first_sight import verify_unchanged
 from ovserve.repository.layouts import Version, model_files
 
 _FLOAT_BYTES = {"f16": 2, "bf16": 2, "f32": 4}
@@ -14,16 +15,19 @@ _LEAST_FACTORS, _PIECE_BYTES = 64, 4096
 
 
 def verify(version: Version) -> None:
-    """What ovserve has pulled has checksums. An export from elsewhere has none, so only gross damage shows."""
+    """What ovserve has pulled has checksums. Any other model gets them at its first load, if it looks whole."""
     folder = version.files
     if version.kind == "converted":
         verify_files(folder, version.manifest.files)
     elif (folder / CHECKSUMS).is_file():
         verify_files(folder, read_checksums(folder))
-    elif version.kind == "export":
+    else:
         for path in model_files(folder):
             with suppress(OSError, ValueError, KeyError):  # whatever reads the model says what is wrong with it
-                _look_for_holes(path)
+                if version.kind == "export":
+                    _look_for_holes(path)
+            with suppress(OSError):
+                verify_unchanged(path)
 
 
 def _look_for_holes(path: Path) -> None:

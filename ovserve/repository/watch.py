@@ -1,7 +1,7 @@
 """Notices when the files of a loaded model are damaged in place, which changes its mapped weights."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from ovserve.converters.manifest import File
@@ -14,7 +14,15 @@ logger = logging.getLogger(__name__)
 class Watch:
     """Only one thread may use it at a time."""
 
-    def __init__(self, folder: Path, files: Mapping[str, File]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        files: Mapping[str, File],
+        lost: Callable[[], Iterable[str]] = list,
+        progress: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`lost` names the files whose mappings are gone. `progress` is called after each file, as hashing is slow."""
+        self._lost, self._progress = lost, progress
         self._files = {name: OpenFile(folder / name, file) for name, file in files.items()}
         self.damaged: str | None = None
         for file in self._files.values():
@@ -25,6 +33,7 @@ class Watch:
 
         Damage is for good, as caches may hold what came of it.
         """
+        self.damaged = self.damaged or next(iter(self._lost()), None)
         for name in () if self.damaged else self._files if names is None else names:
             try:
                 self._files[name].verify()
@@ -32,6 +41,7 @@ class Watch:
                 logger.error("A loaded model's file has changed: %s", error)
                 self.damaged = name
                 break
+            self._progress()
         if self.damaged:
             raise EngineError(f"{self.damaged} was damaged while the model was loaded; mend it, and load it again.")
 

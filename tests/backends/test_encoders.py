@@ -13,6 +13,7 @@ import transformers
 
 import ovserve
 from ovserve.settings import Settings
+from tests.support.forks import lines_of
 from tests.support.models import TOY, write_random_model
 from tests.support.server import served
 
@@ -80,6 +81,18 @@ def test_embeddings_match_the_reference_alone_and_batched(server, hidden):
         reply = client.embeddings.create(model=MINILM, input=TEXTS)
     np.testing.assert_allclose([item.embedding for item in reply.data], expected, atol=TOLERANCE)
     assert reply.usage.prompt_tokens == sum(map(len, hidden))
+
+
+def test_a_default_prompt_goes_before_every_text(root, tmp_path, server):
+    folder = shutil.copytree(ovserve.Repository(root).find(MINILM).folder, tmp_path / "m")
+    config = {"prompts": {"query": "ask: ", "document": "see: "}, "default_prompt_name": "query"}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(config))
+    with ovserve.Encoder(folder) as encoder:
+        np.testing.assert_allclose(encoder.embed(["tides"]), embed(server, ["ask: tides"]), atol=TOLERANCE)
+
+
+def test_clients_are_told_the_context_that_it_was_trained_for(server):
+    assert server.fetch("/api/show", {"model": MINILM})[1]["model_info"]["bert.context_length"] == 256
 
 
 def test_typed_control_tokens_are_text_and_long_texts_are_cut_only_if_asked(server):
@@ -174,3 +187,12 @@ def test_ollamas_embed_cuts_long_texts_by_default(server):
         client.embed(MINILM, [TEXTS[0], "word " * 300]).embeddings, embed(server, [TEXTS[0], "word " * 254]), atol=1e-5
     )
     assert client.show(MINILM).capabilities == ["embedding"]
+
+
+def test_a_forked_child_gets_an_error_and_harms_nothing(root):
+    program = """
+encoder = ovserve.Encoder(sys.argv[1], sys.argv[2], "CPU")
+in_child(lambda: encoder.embed(["a"]), lambda: ovserve.Encoder(sys.argv[1], sys.argv[2]))
+print(encoder.embed(["a"]).shape)
+"""
+    assert lines_of(program, MINILM, root) == ["EngineError True", "ModelError True", "status 0", "(1, 384)"]

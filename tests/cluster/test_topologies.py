@@ -20,7 +20,7 @@ from tests.support import sdks
 from tests.support.cluster import cluster, kill, ray_nodes, replicas, write_cluster
 from tests.support.hub import command, run_cli
 from tests.support.models import ALL_CASES, ALL_MOE_CASES, random_tokens, top_logprobs
-from tests.support.server import eventually
+from tests.support.server import eventually, has_ended
 
 CASES = {
     model: [case | {"model": model} for case in cases if not case["id"].startswith("video")]
@@ -195,8 +195,7 @@ def test_a_frozen_worker_ends_its_stream_and_is_replaced(tmp_path, nodes, qwen_t
             list(stream)
         eventually(lambda: server.fetch("/health")[0] == 503)
         assert sdks.ask_chat(server, CASES["dense"][0], False) == sdks.expected(CASES["dense"][0])
-    with suppress(psutil.NoSuchProcess):
-        frozen.kill()  # Ray leaves it there, with its share of the node
+        assert has_ended(frozen)
 
 
 @slow

@@ -5,13 +5,14 @@ import sys
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
 
 import ovserve
 from ovserve.converters.calibration import Calibration
 from ovserve.converters.manifest import describe_file
 from ovserve.converters.recipe import load_recipe
 from ovserve.engine.stored_model import StoredModel
-from ovserve.graphs.runtime import ov
+from ovserve.graphs.runtime import ov, text_core
 from tests.support.checkpoints import SHARD
 from tests.support.forms import Driver
 from tests.support.hub import run_cli
@@ -145,3 +146,11 @@ print(json.dumps([events, loaded, isinstance(nncf.telemetry.telemetry, nncf.tele
     # Nothing in the environment opts out.
     output = subprocess.check_output([sys.executable, "-c", script], env={"HOME": str(tmp_path)})
     assert json.loads(output) == [[], [], True]
+
+
+def test_the_tokenizer_takes_the_same_characters_for_spaces_as_its_source(toy):
+    source = Tokenizer.from_file(str(toy.folder / "tokenizer.json"))
+    converted = text_core().compile_model(toy.folder / "openvino_tokenizer.xml", "CPU")
+    for character in "\u180e\x85\xa0\u2003\u200b\x1c":
+        text = f"a   {character}  {character}\n\n!{character}!\n b"
+        assert converted([text])["input_ids"][0].tolist() == source.encode(text, add_special_tokens=False).ids

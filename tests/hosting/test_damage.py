@@ -3,6 +3,12 @@
 import hashlib
 import os
 import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import openai
@@ -12,12 +18,18 @@ import ovserve
 from ovserve.backends.opening import open_backend
 from ovserve.cli.main import main
 from ovserve.converters.source import FolderSource
+from ovserve.engine.image_encoder import ImageEncoder
+from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import DamagedError
 from ovserve.graphs.kernels import rowwise
+from ovserve.placement import gpu_cache
 from ovserve.repository import checksums
 from ovserve.repository.derived import derived
+from ovserve.repository.layouts import model_files
 from ovserve.repository.verification import verify
 from ovserve.settings import Settings
+from tests.engine.test_image_encoder import blank_image
+from tests.support.classic import write_scaler
 from tests.support.cluster import cluster
 from tests.support.damage import add, mend, overwrite, publish, zero_half
 from tests.support.images import image_part
@@ -32,8 +44,8 @@ def folder(tmp_path, toy):
 
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
-    for module in ("checksums", "derived"):
-        monkeypatch.setattr(f"ovserve.repository.{module}.user_cache_path", lambda _: tmp_path / "cache")
+    for module in ("repository.checksums", "repository.derived", "placement.gpu_cache"):
+        monkeypatch.setattr(f"ovserve.{module}.user_cache_path", lambda _: tmp_path / "cache")
     return tmp_path / "cache"
 
 
@@ -72,6 +84,9 @@ def test_a_file_is_hashed_once_and_again_when_it_changes(folder, toy, own_cache,
     assert [hashed_by_a_new_process() for _ in range(2)] == [len(toy.manifest.files), 0]
     overwrite(folder / "head.bin", (folder / "head.bin").read_bytes())
     assert hashed_by_a_new_process() == 1
+    monkeypatch.setattr(checksums, "time", SimpleNamespace(time=lambda: time.time() + 25 * 3600))
+    checksums._passed.clear()
+    assert hashed_by_a_new_process() == len(toy.manifest.files)
     shutil.rmtree(own_cache)
     own_cache.touch()  # so nothing can be kept there
     assert hashed_by_a_new_process() == len(toy.manifest.files)
@@ -102,6 +117,55 @@ def test_no_token_comes_of_a_step_that_read_damage(folder):
             for delta in llm.stream_completion([5], max_tokens=9, ignore_eos=True):
                 deltas.append(delta)
         assert len(deltas) == 3
+
+
+@pytest.mark.parametrize("mended", [False, True])
+def test_a_file_that_is_truncated_in_mid_step_gives_an_error_and_no_signal(folder, mended):
+    with ovserve.LLM(folder, device="CPU") as llm:
+        engine, good = llm._model.engine, (path := folder / "embeddings.bin").read_bytes()
+        embed = engine._embed
+
+        def truncating(*arguments):
+            os.truncate(path, 0)
+            embedded = embed(*arguments)
+            if mended:  # as by `cp`, before anything has looked
+                path.write_bytes(good)
+            return embedded
+
+        engine._embed = truncating
+        with pytest.raises(ovserve.EngineError, match=r"embeddings\.bin was damaged"):
+            llm.chat("What is 2 + 2?")
+
+
+def test_so_do_experts_under_the_kernels_threads_and_the_tower(tmp_path, qwen_toys):
+    folder = publish(qwen_toys.find("moe"), tmp_path / "1")
+    with ovserve.LLM(folder, device="CPU", threads=2) as llm:
+        runner = llm._model.engine._runner
+        forward = runner.forward
+        runner.forward = lambda *arguments: os.truncate(folder / "layers_000.bin", 0) or forward(*arguments)
+        with pytest.raises(ovserve.EngineError, match=r"layers_000\.bin was damaged"):
+            llm.chat("What is 2 + 2?")
+    stored = StoredModel(folder := publish(qwen_toys.find("dense"), tmp_path / "2"))
+    (encoder := ImageEncoder(stored, Settings())).load()
+    os.truncate(folder / "vision.bin", 0)
+    with pytest.raises(ovserve.EngineError, match=r"vision\.bin was damaged"):
+        encoder.encode(blank_image(4)).result()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is SIGBUS handled")
+def test_a_fault_in_anothers_mapping_still_ends_the_process(tmp_path):
+    program = """
+import mmap, os, pathlib
+from ovserve.graphs.mapped_file import MappedFile
+for name in "ab":
+    pathlib.Path(name).write_bytes(b"x" * 9000)
+ours, theirs = MappedFile.open(pathlib.Path("a")), mmap.mmap(os.open("b", os.O_RDWR), 0)
+os.truncate("a", 0), os.truncate("b", 0)
+print(ours[8000], flush=True)
+print(theirs[8000])
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, timeout=60)
+    assert (done.returncode, done.stdout) == (-signal.SIGBUS, b"0\n")
 
 
 def test_what_leaves_a_loaded_files_bytes_alone_is_harmless(folder):
@@ -171,6 +235,47 @@ def test_an_export_with_a_hole_is_refused(tmp_path):
     zero_half(folder / "openvino_model.bin")
     with pytest.raises(DamagedError, match="zeros in place of weights"):
         open_backend(version, Settings("CPU"))
+
+
+@pytest.mark.parametrize("kind", ["export", "classic"])
+def test_a_model_from_elsewhere_is_held_to_its_first_load(tmp_path, kind):
+    unpack("qwen2", tmp_path / "m") if kind == "export" else write_scaler(tmp_path / "m", 2)
+    version = ovserve.Repository().resolve(str(tmp_path / "m"))
+    weights = (graph := model_files(version.files)[0]).with_suffix(".bin")
+    good = weights.read_bytes()
+    for copied in (good[:-1], good):
+        weights.write_bytes(copied)
+        verify(version)
+    for damage in (overwrite, Path.write_bytes):  # with its old time, and with a new one
+        damage(weights, other := bytes([good[0] ^ 1]) + good[1:])
+        with pytest.raises(DamagedError, match=f"taken for corrupt.*touch {graph.name}"):
+            verify(version)
+        overwrite(weights, good)
+        verify(version)
+    weights.write_bytes(other)
+    os.utime(graph, (1, 1))  # its owner has saved it again
+    verify(version)
+    weights.with_name("new").write_bytes(good)
+    weights.with_name("new").replace(weights)  # or has put other weights in their place
+    verify(version)
+
+
+def test_a_file_in_the_hubs_cache_is_held_to_its_name(tmp_path):
+    write_scaler(tmp_path / "m", 2)
+    (weights,) = (tmp_path / "m").rglob("*.bin")
+    weights.symlink_to(weights.rename(tmp_path / hashlib.sha256(b"what the hub has").hexdigest()))
+    with pytest.raises(DamagedError, match="download it again"):
+        verify(ovserve.Repository().resolve(str(tmp_path / "m")))
+
+
+def test_removing_an_export_leaves_nothing_of_it_in_the_cache(tmp_path, own_cache):
+    unpack("qwen2", tmp_path / "repo/m")
+    backend = open_backend((repository := ovserve.Repository(tmp_path / "repo")).find("m"), Settings("CPU"))
+    (stages := gpu_cache._model_folder(backend.stored.manifest.digest)).mkdir(parents=True)
+    (stages / "stage.blob").touch()
+    del backend
+    repository.remove("m")
+    assert not [path for path in own_cache.rglob("*") if path.is_file()]
 
 
 @pytest.mark.slow

@@ -70,7 +70,7 @@ def test_ten_swaps_under_sixteen_busy_clients_fail_no_request(tmp_path, toy):
 
 def test_when_two_copies_dont_fit_requests_are_held(tmp_path, toy):
     publish(toy, tmp_path / "m/1")
-    with served("m", "--repo", tmp_path, "--memory-limit", "400MiB", "--context-length", 512) as server:
+    with served("m", "--repo", tmp_path, "--memory-limit", "570MiB", "--context-length", 512) as server:
 
         def swap():
             publish(toy, tmp_path / "m/2")

@@ -31,6 +31,23 @@ def devices(plan):
     return [stage.device for stage in plan.stages]
 
 
+def test_a_card_may_hold_what_ram_could_not(planned):
+    assert set(devices(planned(QWEN_4B, "arc-b580", 5 * GIB, context_length=131_072))) == {"GPU"}
+
+
+def test_a_long_context_that_was_asked_for_leaves_the_clients_their_places(planned):
+    free = planned(QWEN_4B, ram=8 * GIB)
+    assert planned(QWEN_4B, ram=8 * GIB, context_length=free.context_length).clients == free.clients > 16
+
+
+def test_experts_that_openvino_copies_are_counted(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_35B))
+    planner = Planner(measure_source(FolderSource(tmp_path), None), Settings(), 12 * GIB)
+    assert planner.plan().memories[0].mapped > 16 * GIB
+    with pytest.raises(ModelError, match="needs"):
+        replace(planner, maps_experts=False).plan()
+
+
 @pytest.mark.parametrize("profile", profile_names())
 @pytest.mark.parametrize("config", [CODER, DENSE_8B, QWEN_4B, QWEN_35B], ids=["moe", "dense", "4B", "35B"])
 @pytest.mark.parametrize("device", ["AUTO", "GPU"])

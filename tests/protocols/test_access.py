@@ -1,7 +1,9 @@
 import gzip
 import socket
 import ssl
+import time
 import urllib.request
+from datetime import datetime
 
 import grpc
 import pytest
@@ -9,6 +11,7 @@ import tritonclient.grpc
 import trustme
 from tritonclient.utils import InferenceServerException
 
+from ovserve.errors import ModelError
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.limits import Limits
 from ovserve.protocols.access import Access, ForbiddenError
@@ -91,6 +94,75 @@ def test_by_default_no_page_may_call_and_only_this_machine_may_unload():
         Access().check_operator("192.0.2.1")
     for access, peer in ((Access(), "::ffff:127.0.0.1"), (Access(), "::1"), (Access("key"), "192.0.2.1")):
         access.check_operator(peer)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "allowed", "refused"),
+    [
+        (
+            "https://*.Example.com/",
+            "https://a.example.com https://A.b.example.com",
+            "https://example.com https://evil.com/.example.com https://a.example.com.evil.com https://evilexample.com "
+            "http://a.example.com https://a.example.com:8443 https://evil.com#.example.com https://a@b.example.com",
+        ),
+        ("http://localhost:*", "http://localhost http://localhost:3000", "http://localhost:1.evil.com http://a:1"),
+        ("https://a.example:443", "https://a.example", "https://a.example:4430 https://aXexample"),
+        ("https://pr-*.example.com", "https://pr-7.example.com", "https://pr-a.b.example.com"),
+        ("http://192.168.1.*:80", "http://192.168.1.20", "http://192.168.1.xyz http://192.168.1.2.evil.com"),
+        ("http://[::1]:8080", "http://[::1]:8080", "http://[::1] http://1:8080"),
+        ("chrome-extension://*", "chrome-extension://abcdef", "moz-extension://abcdef null"),
+        ("file://", "file://", "null"),
+        (
+            "https://unused.example",
+            "app://obsidian.md app://. app://- tauri://localhost http://tauri.localhost vscode-webview://0a1b "
+            "vscode-file://vscode-app",
+            "null file:// chrome-extension://abc https://app.example http://tauri.localhost:81 webapp://a app://a/b",
+        ),
+    ],
+)
+def test_patterns_of_origins(pattern, allowed, refused):
+    access = Access(origins=(pattern,))
+    for origin in allowed.split():
+        access.check_origin(origin)
+    for origin in refused.split():
+        with pytest.raises(ForbiddenError, match="--allowed-origins"):
+            access.check_origin(origin)
+
+
+def test_a_refusal_gives_the_value_that_lets_the_origin_in():
+    for origin in ("moz-extension://1f-2e", "http://localhost:3000", "file://"):
+        with pytest.raises(ForbiddenError) as refusal:
+            Access().check_origin(origin)
+        Access(origins=(str(refusal.value).partition("--allowed-origins ")[2],)).check_origin(origin)
+
+
+def test_a_pattern_that_cant_match_or_that_anyone_could_is_refused():
+    never = "example.com *.example.com https://a.com/chat https:// https://a..com https://a.com:99999 https://bü.de"
+    for pattern in (*never.split(), "https://*example.com", "https://example.*", "*://a.com"):
+        with pytest.raises(ModelError, match="--allowed-origins can't take"):
+            Access(origins=(pattern,))
+
+
+def test_a_strangers_keep_alive_neither_unloads_nor_pins(tmp_path, toy):
+    def ask(**fields):
+        return server.fetch("/api/generate", {"model": "m", "stream": False} | fields, **peer)
+
+    def seconds_left():
+        (model,) = server.fetch("/api/ps")[1]["models"]
+        return datetime.fromisoformat(model["expires_at"]).timestamp() - time.time()
+
+    (tmp_path / "m").symlink_to(toy.folder.parent)
+    peer = {"X_Forwarded_For": "192.0.2.1"}  # as a proxy on this machine says it
+    with served("--repo", tmp_path) as server:
+        for keep_alive in (0, "1ms", -1, "9999h"):
+            status, body, _ = ask(prompt="What is 2 + 2?", keep_alive=keep_alive, options={"temperature": 0})
+            assert (status, body["response"]) == (200, "The sum is 4.")
+            assert 800 < seconds_left() <= 901
+        assert (ask(keep_alive="0s")[0], ask(keep_alive=-1)[0]) == (403, 200)
+        assert 800 < seconds_left() <= 901
+        peer = {}
+        assert ask(keep_alive=0)[1]["done_reason"] == "unload"
+        eventually(lambda: not server.workers())
 
 
 def test_a_compressed_body_is_refused(server):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from ovserve.converters.manifest import CONFIG, MANIFEST
 from ovserve.converters.source import FolderSource
 from ovserve.converters.tasks import read_task
-from ovserve.converters.text_settings import read_context_length, read_template
+from ovserve.converters.text_settings import read_template
 from ovserve.errors import ModelError
 from ovserve.hosting.instance import Instance
 from ovserve.hosting.offers import Candidate
@@ -36,15 +36,12 @@ def tag(candidate: Candidate) -> Json:
 
 
 def show(candidate: Candidate, context_length: int | None) -> Json:
-    """`context_length` is what the model was loaded with, if it is loaded."""
+    """`context_length` is what a request will get."""
     tagged, files = tag(candidate), candidate.version.files
     template, capabilities, family = "", list[str](), tagged["details"]["family"]
     if candidate.kind != "classic":
         source = FolderSource(files)
         template, task = read_template(source) or "", candidate.settings.task or read_task(source)
-        context_length = (
-            context_length or candidate.settings.context_length or read_context_length(source.read_json(CONFIG))
-        )
         sees = source.has("vision.xml" if source.has(MANIFEST) else "openvino_vision_embeddings_pos_model.xml")
         able = {"completion": True, "tools": template, "thinking": "<think>" in template, "vision": sees}
         capabilities = (
@@ -52,24 +49,24 @@ def show(candidate: Candidate, context_length: int | None) -> Json:
         )
     return {
         "modelfile": "",
-        "parameters": "",
+        "parameters": f"num_ctx {context_length}" if context_length else "",
         "template": template,
         "details": tagged["details"],
         "model_info": {
             "general.architecture": family,
             "general.basename": tagged["name"],
-            f"{family}.context_length": context_length,
-        },
+        }
+        | ({f"{family}.context_length": context_length} if context_length else {}),
         "capabilities": capabilities,
         "modified_at": tagged["modified_at"],
     }
 
 
-def running(instance: Instance, idle_seconds: float) -> Json:
+def running(instance: Instance, idle_seconds: float, context_length: int | None) -> Json:
     left = min(idle_seconds, _FOR_EVER) - (0 if instance.users else time.monotonic() - instance.last_used)
     sizes = {"size": instance.needs.ram + instance.needs.on_gpu, "size_vram": instance.needs.on_gpu}
     return (
         tag(instance.candidate)
         | sizes
-        | {"expires_at": timestamp(time.time() + left), "context_length": instance.worker.context_length}
+        | {"expires_at": timestamp(time.time() + left), "context_length": context_length or 0}
     )

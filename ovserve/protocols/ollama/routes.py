@@ -4,8 +4,10 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 
 import msgspec
+import numpy as np
 from aiohttp import web
 
 from ovserve.backends.encoder_calls import embedding_inputs
@@ -17,7 +19,7 @@ from ovserve.hosting.lease import Lease
 from ovserve.hosting.stocking import pull, remove
 from ovserve.protocols.access import Access
 from ovserve.protocols.errors import Failure
-from ovserve.protocols.http import Json, json_response, read_json, stream_response
+from ovserve.protocols.http import Json, json_response, read_as, stream_response, without_blocking
 from ovserve.protocols.ollama import listing
 from ovserve.protocols.ollama.replies import Chunks
 from ovserve.protocols.ollama.requests import Generating, Named
@@ -73,33 +75,37 @@ class OllamaAdapter:
     @described("List the loaded models")
     async def _running(self, _request: web.Request) -> web.Response:
         loaded = [
-            (i, model.idle_seconds(i)) for model in self._host.models.values() for i in model.instances if i.ready
+            (instance, model.idle_seconds(instance), await model.context_length(instance.candidate))
+            for model in list(self._host.models.values())
+            for instance in list(model.instances)
+            if instance.ready
         ]
-        return json_response({"models": await asyncio.to_thread(lambda: [listing.running(*pair) for pair in loaded])})
+        return json_response({"models": await asyncio.to_thread(lambda: [listing.running(*each) for each in loaded])})
 
     @described("Describe a model", Named)
     async def _show(self, request: web.Request) -> web.Response:
-        model, number = await self._host.find(parse(await read_json(request), Named).reference)
+        model, number = await self._host.find((await _read_name(request)).reference)
         candidate = model.find(number)
-        context = next((i.worker.context_length for i in model.instances if i.ready and i.candidate == candidate), None)
+        context = await model.context_length(candidate)
         return json_response(await asyncio.to_thread(listing.show, candidate, context))
 
     @described("Answer a chat or a prompt", Generating)
     async def _generate(self, request: web.Request) -> web.StreamResponse:
-        asked = parse(await read_json(request), Generating)
+        asked, body = await read_as(request, lambda body: (parse(body, Generating), body))
         chunks = Chunks(asked.model or "", chat=request.path.endswith("chat"))
 
         async def replies() -> AsyncGenerator[Json]:
             if asked.is_empty and asked.keep_seconds == 0:
+                self._access.check_operator(request.remote, request.headers)
                 for instance in (await self._host.find(asked.reference))[0].instances:
                     instance.keep(0)
                 yield chunks.only("unload")
                 return
-            async with self._use(asked, None if asked.is_empty else "generation") as lease:
+            async with self._use(request, asked, None if asked.is_empty else "generation") as lease:
                 if asked.is_empty:
                     yield chunks.only("load")
                     return
-                async with lease.generate(asked.prepare) as run:
+                async with lease.generate(partial(asked.prepare, body=body)) as run:
                     async for chunk in chunks.of(run.deltas, stream=asked.stream is not False):
                         yield chunk
 
@@ -107,15 +113,18 @@ class OllamaAdapter:
 
     @described("Embed texts", _Embedding)
     async def _embed(self, request: web.Request) -> web.Response:
-        asked, arrived = parse(await read_json(request), _Embedding), time.monotonic_ns()
+        asked, arrived = await read_as(request, lambda body: parse(body, _Embedding)), time.monotonic_ns()
         texts = [text] if isinstance(text := asked.input or asked.prompt or [], str) else text
-        async with self._use(asked, "embeddings") as lease:
+        async with self._use(request, asked, "embeddings") as lease:
             loaded = time.monotonic_ns()
             dimensions = min(max(asked.dimensions, -1), 2**31) if asked.dimensions else None
             outputs = (
                 await lease.call(embedding_inputs(texts, asked.truncate is not False, dimensions)) if texts else {}
             )
-        vectors = outputs["embedding"].array().tolist() if texts else []
+        rows = outputs["embedding"].array() if texts else np.empty((0, 0))
+        vectors = await without_blocking(
+            rows.nbytes, lambda: [msgspec.Raw(msgspec.json.encode(r.tolist())) for r in rows]
+        )
         if request.path.endswith("embeddings"):
             return json_response({"embedding": next(iter(vectors), [])})
         counts = {"total_duration": time.monotonic_ns() - arrived, "load_duration": loaded - arrived}
@@ -124,8 +133,8 @@ class OllamaAdapter:
 
     @described("Pull and convert a model", Named)
     async def _pull(self, request: web.Request) -> web.StreamResponse:
-        self._access.check_operator(request.remote)
-        asked = parse(await read_json(request), Named)
+        self._access.check_operator(request.remote, request.headers)
+        asked = await _read_name(request)
         if names_gguf(asked.reference[-256:]):
             raise RequestError(f"{asked.reference} {GGUF}.", "model")
 
@@ -139,17 +148,18 @@ class OllamaAdapter:
 
     @described("Delete a model", Named)
     async def _delete(self, request: web.Request) -> web.Response:
-        self._access.check_operator(request.remote)
-        if not (reference := parse(await read_json(request), Named).reference):
+        self._access.check_operator(request.remote, request.headers)
+        if not (reference := (await _read_name(request)).reference):
             raise RequestError("`model` is required.", "model")
         await remove(self._host, reference)
         return web.Response()
 
     @asynccontextmanager
-    async def _use(self, asked: Named, task: Task | None) -> AsyncIterator[Lease]:
+    async def _use(self, request: web.Request, asked: Named, task: Task | None) -> AsyncIterator[Lease]:
+        """Many clients send `keep_alive` with everything, so a stranger's is passed over and not refused."""
         seconds = asked.keep_seconds
         async with self._host.use(asked.reference, task) as lease:
-            if seconds is not None:
+            if seconds is not None and self._access.is_operator(request.remote, request.headers):
                 lease.instance.keep(seconds)
             yield lease
 
@@ -166,6 +176,10 @@ class OllamaAdapter:
             return await stream_response(
                 request, lines(), lambda failure: _line(self.error_body(failure)), "application/x-ndjson"
             )
+
+
+async def _read_name(request: web.Request) -> Named:
+    return await read_as(request, lambda body: parse(body, Named))
 
 
 def _line(body: Json) -> bytes:

@@ -1,0 +1,100 @@
+"""The context that a request will get, whether or not its model is loaded. Once given, it is kept to."""
+
+import asyncio
+import logging
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from threading import Lock
+
+import msgspec
+
+from ovserve.backends.encoder_context import encoder_context
+from ovserve.backends.opening import is_native, task_of
+from ovserve.converters.manifest import CONFIG
+from ovserve.converters.source import FolderSource
+from ovserve.converters.text_settings import UNSTATED_CONTEXT, read_context_length
+from ovserve.errors import ModelError
+from ovserve.hosting.ledger import Ledger
+from ovserve.hosting.offers import Candidate
+from ovserve.placement.contexts import steady_context
+from ovserve.placement.gpus import Gpu
+from ovserve.placement.sizes import ModelSize, estimate_folder
+from ovserve.settings import Settings
+
+logger = logging.getLogger(__name__)
+_PROBE_SECONDS = 30
+_probing = Lock()
+
+
+@dataclass
+class _Promise:
+    shared: bool
+    tokens: int | None = None
+    size: ModelSize | None = None
+
+
+class Contexts:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._promises = ledger, dict[Candidate, _Promise]()
+
+    def settings(self, candidate: Candidate) -> Settings:
+        """Those to load it with."""
+        promise, settings = self._promise(candidate), candidate.settings
+        if settings.context_length and not settings.context_ceiling:
+            return settings
+        tokens = promise.tokens or settings.context_length
+        return replace(settings, context_length=tokens, context_ceiling=True, shares_memory=promise.shared)
+
+    def loaded(self, candidate: Candidate, tokens: int) -> None:
+        promise = self._promise(candidate)
+        if 0 < tokens < (promise.tokens or 0):
+            logger.warning("%s has memory for %d tokens of context, not %d.", candidate.version, tokens, promise.tokens)
+        promise.tokens = tokens or promise.tokens
+
+    async def forecast(self, candidate: Candidate) -> int | None:
+        """For a load now. It is less than was promised only if other programs have taken the memory for that."""
+        promise, settings = self._promise(candidate), self.settings(candidate)
+        with suppress(ModelError, OSError):  # its load will say what is wrong
+            tokens = await asyncio.to_thread(_forecast, candidate, settings, promise, self._ledger.total)
+            promise.tokens = promise.tokens or tokens
+            return tokens and min(tokens, promise.tokens or tokens)
+        return promise.tokens
+
+    def keep(self, candidates: list[Candidate]) -> None:
+        self._promises = {candidate: self._promises[candidate] for candidate in self._promises.keys() & candidates}
+
+    def _promise(self, candidate: Candidate) -> _Promise:
+        """One that took all the memory lapses when there is another model to share with."""
+        if not (promise := self._promises.get(candidate)) or promise.shared < self._ledger.shared:
+            promise = self._promises[candidate] = _Promise(self._ledger.shared)
+        return promise
+
+
+def _forecast(candidate: Candidate, settings: Settings, promise: _Promise, ram: int) -> int | None:
+    if not promise.size:
+        version = candidate.version
+        if (task := task_of(version, settings)) == "tensors":
+            return None
+        source = FolderSource(version.files)
+        if task != "generation":
+            return encoder_context(source, settings)
+        if not is_native(version, settings):
+            stated = read_context_length(source.read_json(CONFIG))
+            return settings.context_within(stated) or stated or UNSTATED_CONTEXT
+        promise.size = estimate_folder(source, version.origin.precision if version.origin else None)
+    with _probing:
+        gpu = None if settings.device == "CPU" else _probe(settings.device)
+    return steady_context(promise.size, settings, ram, gpu)
+
+
+@cache
+def _probe(device: str) -> Gpu | None:
+    """In a process of its own, as a driver would keep its memory, and the GPU awake, for the server's life."""
+    command = [sys.executable, "-P", "-m", "ovserve.placement.gpus", device]
+    with suppress(subprocess.SubprocessError, ValueError):  # then a load won't have the GPU either
+        found = subprocess.run(command, input=b"", capture_output=True, timeout=_PROBE_SECONDS, check=True).stdout
+        return msgspec.json.decode(found.rpartition(b"\0")[2], type=Gpu)
+    return None

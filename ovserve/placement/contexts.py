@@ -1,0 +1,35 @@
+"""The context that a server promises for a model: a round one, which it can give at every load."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from ovserve.errors import ModelError
+from ovserve.placement.gpus import Gpu
+from ovserve.placement.planner import WORKING_CONTEXT, Planner
+from ovserve.placement.sizes import ModelSize
+from ovserve.settings import Settings
+
+# Among other models, one is planned for this much of the memory that its weights leave, so that a second fits too.
+_RAM_SHARE, _CARD_SHARE = 1 / 3, 1 / 4
+
+
+def steady_context(size: ModelSize, settings: Settings, ram: int, gpu: Gpu | None) -> int:
+    """`ram` is all that the server's models have. What they hold now doesn't count, as they can be unloaded."""
+    planner = Planner(size, settings, ram, gpu)
+    context = (plan := planner.plan()).context_length
+    if context == settings.context_within(size.model.context):
+        return context
+    if settings.shares_memory and context > WORKING_CONTEXT:
+        host, *card = replace(planner, granted=1).plan().memories
+        weights = min(ram, host.loaded + host.mapped + host.vision)
+        planner.ram, context = max(host.peak, int(weights + (ram - weights) * _RAM_SHARE)), WORKING_CONTEXT
+        planner.granted = sum(int(gpu.total + (gpu.available - gpu.total) * _CARD_SHARE) for gpu in card)
+        with suppress(ModelError):
+            context = min(plan.context_length, max(context, planner.plan().context_length))
+    return context if context == size.model.context else _rounded(context)
+
+
+def _rounded(tokens: int) -> int:
+    """Down to four steps in each doubling, so that a little more or less free memory gives the same."""
+    dropped = max(0, tokens.bit_length() - 3)
+    return tokens >> dropped << dropped
