@@ -12,10 +12,9 @@ from threading import Lock
 import msgspec
 
 from ovserve.backends.encoder_context import encoder_context
+from ovserve.backends.genai_sizes import genai_sizes
 from ovserve.backends.opening import is_native, task_of
-from ovserve.converters.manifest import CONFIG
 from ovserve.converters.source import FolderSource
-from ovserve.converters.text_settings import UNSTATED_CONTEXT, read_context_length
 from ovserve.errors import ModelError
 from ovserve.hosting.ledger import Ledger
 from ovserve.hosting.offers import Candidate
@@ -82,12 +81,14 @@ def _forecast(candidate: Candidate, settings: Settings, promise: _Promise, ram: 
         if task != "generation":
             return encoder_context(source, settings)
         if not is_native(version, settings):
-            stated = read_context_length(source.read_json(CONFIG))
-            return settings.context_within(stated) or stated or UNSTATED_CONTEXT
+            return genai_sizes(source, settings, ram, _gpu_of(settings)).context_length
         promise.size = estimate_folder(source, version.origin.precision if version.origin else None)
+    return steady_context(promise.size, settings, ram, _gpu_of(settings))
+
+
+def _gpu_of(settings: Settings) -> Gpu | None:
     with _probing:
-        gpu = None if settings.device == "CPU" else _probe(settings.device)
-    return steady_context(promise.size, settings, ram, gpu)
+        return None if settings.device == "CPU" else _probe(settings.device)
 
 
 @cache

@@ -26,10 +26,10 @@ def steady_context(size: ModelSize, settings: Settings, ram: int, gpu: Gpu | Non
         planner.granted = sum(int(gpu.total + (gpu.available - gpu.total) * _CARD_SHARE) for gpu in card)
         with suppress(ModelError):
             context = min(plan.context_length, max(context, planner.plan().context_length))
-    return context if context == size.model.context else _rounded(context)
+    return context if context == size.model.context else rounded(context)
 
 
-def _rounded(tokens: int) -> int:
+def rounded(tokens: int) -> int:
     """Down to four steps in each doubling, so that a little more or less free memory gives the same."""
     dropped = max(0, tokens.bit_length() - 3)
     return tokens >> dropped << dropped

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from ovserve.backends.genai_sizes import genai_sizes
 from ovserve.converters.source import FolderSource
 from ovserve.errors import ContextLengthError, ModelError
 from ovserve.hosting.contexts import Contexts
@@ -74,7 +75,8 @@ def test_a_promise_stands_as_free_memory_moves_unless_it_no_longer_fits(toy):
     first = forecast(400)
     assert first < 262_144
     assert [forecast(4000), forecast(380), forecast(400)] == [first] * 3
-    assert (short := forecast(215)) < first == forecast(400)
+    short = forecast(215)
+    assert short < first == forecast(400)
     contexts.loaded(candidate, short)
     assert forecast(4000) == contexts.settings(candidate).context_length == short
 
@@ -108,6 +110,18 @@ def test_a_ceiling_that_doesnt_fit_is_lowered_and_a_demand_is_refused(size):
     with pytest.raises(ModelError, match="needs"):
         steady_context(size, asked, 6 * GIB, None)
     assert 8192 <= steady_context(size, replace(asked, context_ceiling=True), 6 * GIB, None) < 131_072
+
+
+def test_on_openvino_genai_the_cache_holds_the_context(tmp_path):
+    config = {"num_hidden_layers": 32, "num_attention_heads": 32, "hidden_size": 3072}  # as Phi-3.5-mini
+    (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 131_072}))
+    for settings, expected in (
+        (Settings(), (16_384, 4)),
+        (Settings(context_length=32_768), (32_768, 8)),
+        (Settings(context_length=32_768, context_ceiling=True), (32_768, 8)),
+        (Settings(context_length=200_000, context_ceiling=True), (16_384, 4)),
+    ):
+        assert genai_sizes(FolderSource(tmp_path), settings, 20 * GIB, None) == expected
 
 
 def test_agents_know_the_words_of_an_overflow():

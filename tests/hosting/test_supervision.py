@@ -16,6 +16,8 @@ from ovserve.protocols.access import Access
 from ovserve.protocols.server import Listener, serving
 from ovserve.worker import client as worker_client
 from tests.support.classic import factor, write_scaler
+from tests.support.hangs import with_endless_images
+from tests.support.images import image_part
 from tests.support.models import user
 from tests.support.server import eventually, has_ended, served
 
@@ -67,6 +69,14 @@ def test_a_killed_or_frozen_worker_harms_only_its_own_requests(repository, toy, 
         (worker := server.workers()[0]).suspend()
         server.process.kill()
         eventually(lambda: has_ended(worker), 30)
+
+
+@pytest.mark.slow
+def test_an_image_that_never_ends_gets_a_new_worker(qwen_toys, tmp_path):
+    with served("dense", "--repo", qwen_toys.root, "--hang-timeout", 3, env=with_endless_images(tmp_path)) as server:
+        with pytest.raises(openai.InternalServerError, match="worker ended"):
+            server.chat.completions.create(model="dense", messages=user([image_part()]))
+        eventually(lambda: "hung for 3 s" in server.log and server.fetch("/health")[0] == 200)
 
 
 @pytest.mark.parametrize("fault", ["1 / 0", "time.sleep(600)"])
