@@ -1,5 +1,6 @@
-"""Penalties and biases. They touch few tokens, so they are kept as short arrays."""
+"""Penalties, biases and bans. They touch few tokens, so they are kept as short arrays."""
 
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,39 +8,55 @@ import numpy as np
 
 from ovserve.request import Options
 
+# It is finite, so that a grammar which allows only banned tokens can still go on.
+_BAN = 1e9
+
 
 class Adjustments:
     """Repetition covers the prompt and the reply; presence and frequency cover the reply alone."""
 
     def __init__(self, options: Options, prompt: list[int]) -> None:
-        self._options = options
-        self._penalised = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
-        seen = set(prompt) if options.repetition_penalty != 1 else set()
-        tokens = [*seen, *options.logit_bias.keys() - seen]
+        self._options, window = options, options.repetition_window
+        earlier = prompt[max(0, len(prompt) - window) :] if window is not None else prompt
+        earlier = earlier if options.repetition_penalty != 1 else []
+        self._seen, self._replied = Counter(earlier), Counter[int]()
+        self._window = deque((token, False) for token in earlier) if window is not None else None
+        tokens = [*self._seen, *options.logit_bias.keys() - self._seen.keys()]
         self._slots = {token: slot for slot, token in enumerate(tokens)}
-        self._replied: set[int] = set()
         self._tokens = np.array(tokens, np.int64)
-        self._divisors = np.array([options.repetition_penalty if t in seen else 1 for t in tokens], np.float32)
+        self._divisors = np.where(np.arange(len(tokens)) < len(self._seen), np.float32(options.repetition_penalty), 1)
         self._offsets = np.array([options.logit_bias.get(token, 0) for token in tokens], np.float32)
 
     def count(self, token: int) -> None:
-        if not self._penalised:
+        if not self._options.penalises:
             return
-        slot = self._slots.setdefault(token, len(self._slots))
+        self._change(token, 1, replied=True)
+        if self._window is not None:
+            self._window.append((token, True))
+            if len(self._window) > (self._options.repetition_window or 0):
+                oldest, replied = self._window.popleft()
+                self._change(oldest, -1, replied=replied)
+
+    @contextmanager
+    def applied(self, scores: np.ndarray, banned: list[int]) -> Iterator[None]:
+        """Adjust `scores` in place, and put them back afterwards."""
+        raw, unbanned = scores[self._tokens], scores[banned] if banned else None
+        scores[self._tokens] = np.where(raw > 0, raw / self._divisors, raw * self._divisors) + self._offsets
+        if banned:
+            scores[banned] = -_BAN
+        yield
+        scores[self._tokens] = raw
+        if banned:
+            scores[banned] = unbanned
+
+    def _change(self, token: int, by: int, *, replied: bool) -> None:
+        options, slot = self._options, self._slots.setdefault(token, len(self._slots))
         if slot == len(self._tokens):
             self._tokens = np.append(self._tokens, token)
             self._divisors = np.append(self._divisors, np.float32(1))
             self._offsets = np.append(self._offsets, np.float32(0))
-        self._divisors[slot] = self._options.repetition_penalty
-        self._offsets[slot] -= self._options.frequency_penalty
-        if token not in self._replied:
-            self._replied.add(token)
-            self._offsets[slot] -= self._options.presence_penalty
-
-    @contextmanager
-    def applied(self, scores: np.ndarray) -> Iterator[None]:
-        """Adjust `scores` in place, and put them back afterwards."""
-        raw = scores[self._tokens]
-        scores[self._tokens] = np.where(raw > 0, raw / self._divisors, raw * self._divisors) + self._offsets
-        yield
-        scores[self._tokens] = raw
+        self._seen[token] += by
+        self._replied[token] += by * replied
+        self._divisors[slot] = options.repetition_penalty if self._seen[token] else 1
+        penalty = options.frequency_penalty * (times := self._replied[token]) + options.presence_penalty * (times > 0)
+        self._offsets[slot] = options.logit_bias.get(token, 0) - penalty

@@ -26,9 +26,7 @@ def build_batch(chunks: list[Chunk]) -> Batch:
         rows=_joined(rows),
         row_begins=_offsets(map(len, rows)),
         intervals=_array(chunk.interval for chunk in chunks),
-        picked=_joined(
-            range(end - 1 - c.drafts, end) for end, c in zip(begins[1:].tolist(), chunks, strict=True) if c.completes
-        ),
+        picked=_joined(range(end - chunk.picks, end) for end, chunk in zip(begins[1:].tolist(), chunks, strict=True)),
     )
 
 

@@ -2,18 +2,21 @@
 
 import logging
 import time
+from bisect import insort
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from ovserve.engine.batching import build_batch
-from ovserve.engine.events import Cancel, Choice, Deliver, Image, Prompt, Sampled
-from ovserve.engine.grammar import Grammars, Guide
+from ovserve.engine.events import Cancel, Choice, Deliver, Event, Image, Prompt, Sampled
+from ovserve.engine.grammar import Grammars
+from ovserve.engine.guide import Guide
 from ovserve.engine.handoff import Exchange, Handoff, Helpers
 from ovserve.engine.image_encoder import ImageEncoder
 from ovserve.engine.loop import StepLoop
@@ -22,16 +25,16 @@ from ovserve.engine.sampler import Sampler
 from ovserve.engine.scheduler import Scheduler
 from ovserve.engine.sequence import Chunk, Sequence
 from ovserve.engine.speculation.speculator import Speculator
-from ovserve.engine.status import Status
+from ovserve.engine.status import Status, StepClock
 from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import EngineError, RequestError
 from ovserve.graphs.batch import Batch, Capacity
 from ovserve.graphs.errors import reason_for
-from ovserve.repository.watch import Watch
 from ovserve.request import Options
 from ovserve.settings import Settings
 
 logger = logging.getLogger(__name__)
+_ENCODING_AHEAD = 2048  # an image is encoded once the prefill is within this many tokens of it
 
 
 @dataclass(eq=False)
@@ -42,7 +45,8 @@ class _Job:
     deliver: Callable[[Any], None]
     handoff: tuple[int, int] | None = None  # for one that only reads a prompt: the start, and the last token
     guide: Guide | None = None
-    features: dict[bytes, np.ndarray] = field(default_factory=dict)  # by an image's digest
+    features: dict[Image, np.ndarray] = field(default_factory=dict)
+    prompt_logprobs: list[Choice] = field(default_factory=list)
     chore: Future[Any] | None = None  # what another thread is doing for it
 
 
@@ -66,31 +70,33 @@ class Engine(StepLoop):
         self._embeddings = stored.table("embeddings")
         rescoring = stored.manifest.rescoring_stage
         self._rescoring = stored.table(rescoring) if rescoring else None
-        self._watch, self._mapped = Watch(stored.folder, stored.manifest.files), stored.mapped
-        self._grammars = Grammars(stored.folder, self._vocabulary)
-        self._encode = helpers.encode or ImageEncoder(stored, settings).encode
+        clock = StepClock()
+        self._watch, self._mapped = stored.watch(clock.restart), stored.mapped
+        self._grammars = Grammars(stored.folder, self._vocabulary, clock)
+        self._encode = helpers.encode or ImageEncoder(stored, settings, clock=clock).encode
         self._exchange, self._prefill = Exchange(stored, runner.tables), helpers.prefill
         self._computed = self._leaks = 0
         self._jobs: dict[Sequence, _Job] = {}
         self.speculator = Speculator(runner.mtp, recurrent=capacity.row_bytes > 0) if settings.speculation else None
         self._stalled = False  # every job waits for a chore
-        super().__init__()
+        super().__init__(clock)
 
     def submit(self, prompt: Prompt, options: Options, index: int, deliver: Deliver) -> Cancel:
         sequence = Sequence.of(prompt, options.cache_salt)
-        job = _Job(
-            Sampler(options, prompt.tokens, index, self._rescoring),
-            min(self.context_length, len(prompt.tokens) + (options.max_tokens or self.context_length)),
-            frozenset(() if options.ignore_eos and not prompt.constraint else self._vocabulary.end_tokens),
-            deliver,
-        )
+        sequence.scored = None if options.prompt_logprobs is None else 0
+        has_format = prompt.constraint and not prompt.constraint.calls_only
+        ends = frozenset(() if options.ignore_eos and not has_format else self._vocabulary.end_tokens)
+        ends |= frozenset(options.stop_token_ids)
+        final_length = min(self.context_length, len(prompt.tokens) + (options.max_tokens or self.context_length))
+        job = _Job(Sampler(options, prompt, index, self._rescoring, ends), final_length, ends, deliver)
         return self._begin(sequence, job, prompt)
 
     def prefill(self, prompt: Prompt, salt: str, start: int, deliver: Callable[[Handoff | Exception], None]) -> Cancel:
         """Reads all but the last token for another engine, which has the keys and values before `start`."""
         *tokens, last = prompt.tokens
-        prompt = Prompt(tokens, prompt.images, tuple(min(length, len(tokens) - 1) for length in prompt.boundaries))
-        job = _Job(Sampler(Options(), [], 0, None), len(tokens) + 1, frozenset(), deliver, (start, last))
+        boundaries = tuple(min(length, len(tokens) - 1) for length in prompt.boundaries)
+        prompt = Prompt(tokens, prompt.images, boundaries, request=prompt.request)
+        job = _Job(Sampler(Options(), prompt, 0, None), len(tokens) + 1, frozenset(), deliver, (start, last))
         return self._begin(Sequence.of(prompt, salt), job, prompt)
 
     def close(self) -> None:
@@ -105,14 +111,15 @@ class Engine(StepLoop):
         return partial(self._between_steps, partial(self._end, sequence))
 
     def _add(self, sequence: Sequence, job: _Job, prompt: Prompt) -> None:
-        def start(guide: Guide | None) -> None:
-            job.guide, self._stalled = guide, False
+        def start(_: None) -> None:
+            self._stalled = False
             self.scheduler.add(sequence)
 
         self._jobs[sequence] = job
         self._watch.check()  # reading a mapping past the end of its file would end the process
         if prompt.constraint:
-            self._await(sequence, self._grammars.compile(prompt.constraint), start)
+            job.guide = self._grammars.guide(prompt.constraint)
+            self._await(sequence, job.guide.ready, start)
         else:
             start(None)
 
@@ -155,15 +162,24 @@ class Engine(StepLoop):
         self._stalled = not step.chunks
         if step.chunks:
             self._compute(step.chunks)
+        for sequence in self.scheduler.running:
+            self._drop_features(sequence)
 
     def _ask_for_help(self, sequence: Sequence) -> None:
         """Only once a sequence runs is it known what the prefix cache spares."""
         if sequence.delegated and self._prefill:
-            prompt = Prompt(list(sequence.tokens), sequence.images, sequence.boundaries)
+            prompt = Prompt(list(sequence.tokens), sequence.images, sequence.boundaries, request=sequence.request)
             chore = self._prefill(prompt, sequence.salt, sequence.computed)
             self._await(sequence, chore, partial(self._received, sequence, len(prompt.tokens)))
-        elif image := sequence.next_unencoded:
+        elif (image := sequence.next_unencoded) and image.start < sequence.computed + _ENCODING_AHEAD:
             self._await(sequence, self._encode(image), partial(self._encoded, sequence, image))
+
+    def _drop_features(self, sequence: Sequence) -> None:
+        """Those of images that it has passed. If it is preempted, they are encoded again."""
+        features = self._jobs[sequence].features
+        for image in [image for image in features if image.end <= sequence.computed]:
+            del features[image]
+            insort(sequence.unencoded, image, key=attrgetter("start"))
 
     def _received(self, sequence: Sequence, length: int, handoff: Handoff) -> None:
         # It may have been put out meanwhile, and have come back with less. Then it asks again.
@@ -183,12 +199,12 @@ class Engine(StepLoop):
         hidden, scores = self._runner.forward(batch, self._embed(batch, chunks))
         seconds, drafts, row = time.perf_counter() - started, sum(chunk.drafts for chunk in chunks), 0
         self._computed += len(batch.tokens) - drafts
-        events: dict[Sequence, list[Sampled | EngineError]] = {}
+        events: dict[Sequence, list[Event]] = {}
         for chunk in chunks:
-            if chunk.completes:
-                # Slicing off the padding columns is what keeps them from being sampled.
-                events[chunk.sequence] = self._sample(chunk, scores[row:, : self._vocabulary.size], hidden[row:])
-                row += 1 + chunk.drafts
+            own, row = slice(row, row + chunk.picks), row + chunk.picks
+            # Slicing off the padding columns is what keeps them from being sampled.
+            if chunk.picks and (outcome := self._use_logits(chunk, scores[own, : self._vocabulary.size], hidden[own])):
+                events[chunk.sequence] = outcome
         ended = {
             sequence for sequence, (*_, last) in events.items() if not isinstance(last, Sampled) or last.finish_reason
         }
@@ -198,15 +214,34 @@ class Engine(StepLoop):
                 self.speculator.pacer.timed_step(len(chunks), drafts, seconds)
         self._watch.check(self._mapped)
         # Readers wake only now, so that they don't take the GIL in turns with the sampling.
-        for sequence, own in events.items():
+        for sequence, sampled in events.items():
             job = self._jobs[sequence]
-            results = [self._exchange.read(sequence, job.handoff[0])] if job.handoff else own
+            results = [self._exchange.read(sequence, job.handoff[0])] if job.handoff else sampled
             if sequence in ended:
                 self._end(sequence)
             for result in results:
                 job.deliver(result)
 
-    def _sample(self, chunk: Chunk, scores: np.ndarray, hidden: np.ndarray) -> list[Sampled | EngineError]:
+    def _use_logits(self, chunk: Chunk, scores: np.ndarray, hidden: np.ndarray) -> list[Event]:
+        sequence, job = chunk.sequence, self._jobs[chunk.sequence]
+        if sequence.scored is None:
+            return self._sample(chunk, scores, hidden)
+        following = sequence.tokens[chunk.start + 1 : chunk.end + 1]
+        try:
+            job.prompt_logprobs[chunk.start :] = map(job.sampler.score, following, scores, hidden)
+        except EngineError as error:
+            sequence.tokens.append(0)  # every computed token has a next
+            return [error]
+        sequence.scored = None if chunk.completes else chunk.end
+        if not chunk.completes:
+            return []
+        first, *others = self._sample(chunk, scores[len(following) :], hidden[len(following) :])
+        if isinstance(first, Sampled):
+            first = Sampled(first.choice, first.finish_reason, first.cached_tokens, tuple(job.prompt_logprobs))
+        job.prompt_logprobs.clear()
+        return [first, *others]
+
+    def _sample(self, chunk: Chunk, scores: np.ndarray, hidden: np.ndarray) -> list[Event]:
         """A draft stands if it is the token that is drawn, and then the scores after it can be drawn from too."""
         events = [self._advance(chunk.sequence, scores[0], hidden[0])]
         for row in range(1, 1 + chunk.drafts):
@@ -219,7 +254,7 @@ class Engine(StepLoop):
         return events
 
     def _encoded(self, sequence: Sequence, image: Image, features: np.ndarray) -> None:
-        self._jobs[sequence].features[image.digest] = features
+        self._jobs[sequence].features[image] = features
         sequence.unencoded.remove(image)
 
     def _embed(self, batch: Batch, chunks: list[Chunk]) -> np.ndarray:
@@ -227,24 +262,26 @@ class Engine(StepLoop):
         for chunk, begin in zip(chunks, batch.begins, strict=False):
             for image in chunk.sequence.images:
                 if (first := max(chunk.start, image.start)) < (last := min(chunk.end, image.end)):
-                    features = self._jobs[chunk.sequence].features[image.digest][
-                        first - image.start : last - image.start
-                    ]
+                    features = self._jobs[chunk.sequence].features[image][first - image.start : last - image.start]
                     embedded[begin + first - chunk.start :][: last - first] = features
         return embedded
 
-    def _advance(self, sequence: Sequence, scores: np.ndarray, hidden: np.ndarray) -> Sampled | EngineError:
+    def _advance(self, sequence: Sequence, scores: np.ndarray, hidden: np.ndarray) -> Event:
         job = self._jobs[sequence]
         if job.handoff:
             sequence.tokens.append(last := job.handoff[1])
             return Sampled(Choice(last), "length")
         try:
-            choice = job.sampler.sample(scores, hidden, job.guide.allowed() if job.guide else None)
             if job.guide:
+                choice = job.sampler.sample(scores, hidden, job.guide.allowed(), job.guide.banned)
                 job.guide.consume(choice.token)
+            else:
+                choice = job.sampler.sample(scores, hidden)
         except Exception as error:
-            logger.exception("Sampling failed")
             sequence.tokens.append(0)  # every computed token has a next
+            if isinstance(error, RequestError):
+                return error
+            logger.exception("Sampling failed")
             return EngineError(str(error))
         sequence.tokens.append(choice.token)
         if choice.token not in job.end_tokens and len(sequence.tokens) < job.final_length:
@@ -259,6 +296,8 @@ class Engine(StepLoop):
                 self.speculator.forget(sequence)
             if job.chore:
                 job.chore.cancel()
+            if job.guide:
+                job.guide.close()
             if not self._jobs:
                 self._leaks = self.scheduler.leaks()
 

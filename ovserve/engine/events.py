@@ -26,11 +26,25 @@ class Image:
 
 
 @dataclass(frozen=True)
+class Thinking:
+    """Once the thinking has `budget` tokens, `closing` is forced."""
+
+    budget: int
+    begun: bool  # by the prompt; otherwise by the token `opens`
+    opens: int
+    ends: tuple[int, ...]  # the model itself ends it with one of these
+    closing: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
     images: tuple[Image, ...] = ()
     boundaries: tuple[int, ...] = ()  # lengths at which later prompts are likely to part from this one
     constraint: Constraint | None = None
+    thinking: Thinking | None = None
+    banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the reply may not hold
+    request: int = 0  # the sequences of one request share one turn at the model; 0 is a request of its own
 
 
 @dataclass(frozen=True)
@@ -38,6 +52,7 @@ class Choice:
     token: int
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
+    rank: int = 0  # from 1, for a token of the prompt
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,7 @@ class Sampled:
     choice: Choice
     finish_reason: FinishReason | None
     cached_tokens: int = 0  # of the prompt
+    prompt_logprobs: tuple[Choice, ...] = ()  # with the first token: those of the prompt's tokens but its first
 
 
 Event = Sampled | EngineError | RequestError

@@ -1,9 +1,13 @@
 """Chooses one sequence's next token. Nothing here sorts the vocabulary."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
 from ovserve.engine.adjustments import Adjustments
-from ovserve.engine.events import Choice
+from ovserve.engine.events import Choice, Prompt
+from ovserve.engine.rules import Rules
 from ovserve.errors import EngineError
 from ovserve.graphs.kernels.rescoring import rescore
 from ovserve.graphs.weights import Matrix
@@ -15,28 +19,42 @@ _LANES = 2048
 
 
 class Sampler:
-    def __init__(self, options: Options, prompt: list[int], index: int, table: Matrix | None) -> None:
+    def __init__(
+        self, options: Options, prompt: Prompt, index: int, table: Matrix | None, ends: frozenset[int] = frozenset()
+    ) -> None:
         """`index` tells apart the replies that share a seed. `table` refines a 4-bit head's scores."""
         self._options, self._table = options, table
-        self._adjustments = Adjustments(options, prompt)
+        self._adjustments, self._rules = Adjustments(options, prompt.tokens), Rules(prompt, options.min_tokens, ends)
         self._random = np.random.default_rng(None if options.seed is None else [options.seed % 2**64, index])
 
-    def sample(self, scores: np.ndarray, hidden: np.ndarray, allowed: np.ndarray | None = None) -> Choice:
+    def sample(
+        self, scores: np.ndarray, hidden: np.ndarray, allowed: np.ndarray | None = None, banned: Sequence[int] = ()
+    ) -> Choice:
         """`scores` has one entry for each real token, and is overwritten. `allowed` lists the ids to choose from."""
-        options = self._options
-        if not (np.isfinite(hidden).all() and np.isfinite(scores.max())):
-            raise EngineError("The model produced a value that is not finite.")
+        _check_finite(scores, hidden)
+        options, banned = self._options, [*self._rules.banned(), *banned]
+        allowed = allowed if self._rules.forced is None else np.array([self._rules.forced])
         count = max(RESCORED, options.top_k if options.top_k < len(scores) else 0)
-        with self._adjustments.applied(scores):
+        with self._adjustments.applied(scores, banned):
             candidates = best(scores, count) if allowed is None else allowed[best(scores[allowed], count)]
         # Logprobs describe the model itself, so they need its own best tokens too.
         refined = candidates if options.logprobs is None else np.union1d(candidates, best(scores, RESCORED))
         if self._table is not None:
             scores[refined] = rescore(self._table, refined, hidden)
-        with self._adjustments.applied(scores):
+        with self._adjustments.applied(scores, banned):
             token = self._choose(scores, candidates, allowed)
         self._adjustments.count(token)
+        self._rules.count(token)
         return Choice(token) if options.logprobs is None else _with_logprobs(token, scores, refined, options.logprobs)
+
+    def score(self, token: int, scores: np.ndarray, hidden: np.ndarray) -> Choice:
+        """How likely a token of the prompt was, given the scores before it."""
+        _check_finite(scores, hidden)
+        refined = np.union1d(best(scores, RESCORED), [token])
+        if self._table is not None:
+            scores[refined] = rescore(self._table, refined, hidden)
+        choice = _with_logprobs(token, scores, refined, self._options.prompt_logprobs or 0)
+        return replace(choice, rank=1 + int(np.count_nonzero(scores > scores[token])))
 
     def _choose(self, scores: np.ndarray, candidates: np.ndarray, allowed: np.ndarray | None) -> int:
         top_k = self._options.top_k
@@ -75,6 +93,11 @@ def best(scores: np.ndarray, count: int) -> np.ndarray:
     else:
         indices = np.arange(len(scores))
     return np.sort(indices[np.argpartition(scores[indices], -count)[-count:]]) if len(indices) > count else indices
+
+
+def _check_finite(scores: np.ndarray, hidden: np.ndarray) -> None:
+    if not (np.isfinite(hidden).all() and np.isfinite(scores.max())):
+        raise EngineError("The model produced a value that is not finite.")
 
 
 def _weighted_index(weights: np.ndarray, random: np.random.Generator) -> int:

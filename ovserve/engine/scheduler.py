@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from ovserve.engine.fairness import greediest, shares, turn_end, victim_for
 from ovserve.engine.prefix_cache import Match, PrefixCache, common_length
 from ovserve.engine.sequence import Chunk, Sequence
 from ovserve.engine.space import Space, blocks_for
@@ -16,6 +17,7 @@ from ovserve.graphs.batch import BLOCK_TOKENS, ZERO_ROW, Capacity
 PROMPT_TOKENS_BESIDE_STREAMS = 64
 # Fewer tokens than this are computed sooner than a state is saved; or than another sequence is waited for.
 _WORTH_SAVING, _WORTH_SHARING = 16, 32
+_LEAST_SCORED = 16
 _SHORTEST_INTERVAL, _MOST_INTERVALS = 1024, 8
 
 
@@ -40,8 +42,10 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self._copies: list[tuple[int, int]] = []
+        self._steps = 0
 
     def add(self, sequence: Sequence) -> None:
+        sequence.waiting_since = self._steps
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -56,13 +60,17 @@ class Scheduler:
 
     def schedule(self, plan_drafts: Callable[[list[Sequence]], dict[Sequence, int]] | None = None) -> Step:
         """The next step. It counts as computed from here on, but one that has drafts must then be settled."""
+        self._steps += 1
         self._grow()
         self._admit()
         most_decoding, most = self._step_limits()
         decoding = [sequence for sequence in self.running if sequence.pending == 1 and not sequence.delegated]
-        counts = dict.fromkeys(decoding[:most_decoding], 1)
+        # Prompts keep a quarter of a crowded step, and sequences that don't all fit in it take turns.
+        most_decoding = min(most_decoding, most - most // 4 * (len(decoding) < len(self.running)))
+        first = self._steps * most_decoding % len(decoding) if len(decoding) > most_decoding else 0
+        counts = dict.fromkeys((decoding[first:] + decoding[:first])[:most_decoding], 1)
         budget = most - len(counts)
-        counts |= self._share(min(budget, PROMPT_TOKENS_BESIDE_STREAMS) if counts else budget)
+        counts |= self._share(min(budget, self._most_prompt_tokens(len(counts))))
         # A saved row that this step reads or writes is held to its end, even if its entry is evicted.
         in_use = [sequence.saved_row for sequence in counts if sequence.saved_row is not None]
         chunks = [self._advance(sequence, count) for sequence, count in counts.items()]
@@ -111,6 +119,13 @@ class Scheduler:
         most = capacity.tokens_beside(reach + most)
         return most, most if capacity.prefill_partitioned else step
 
+    def _most_prompt_tokens(self, decoding: int) -> int:
+        most = PROMPT_TOKENS_BESIDE_STREAMS if decoding else self._capacity.step_tokens
+        if all(sequence.scored is None for sequence in self.running):
+            return most
+        # Every token of a scored prompt takes a row of logits, and the memory planned has one for each sequence.
+        return min(most, max(_LEAST_SCORED, self._capacity.sequences - decoding))
+
     def _with_drafts(self, chunk: Chunk, count: int) -> Chunk:
         """No sequence is put out for them."""
         sequence, rows = chunk.sequence, count * self._recurrent
@@ -122,27 +137,33 @@ class Scheduler:
         return Chunk(sequence, chunk.start, 1 + count, chunk.rows + spare, int(self._recurrent), count)
 
     def _grow(self) -> None:
-        """When blocks run out, the youngest sequence gives up its own and is computed again later."""
-        for sequence in self.running:
+        """When blocks run out, a sequence gives up its own and is computed again later."""
+        for sequence in list(self.running):
             while sequence.row != ZERO_ROW and len(sequence.blocks) < blocks_for(len(sequence.tokens)):
                 if self._make_room(1, 0):
                     sequence.blocks.append(self.space.blocks.take())
                 else:
-                    self.waiting.appendleft(youngest := self.running[-1])
-                    self._evict(youngest)
+                    self.waiting.appendleft(victim := greediest(self.running))
+                    victim.waiting_since = self._steps
+                    self._evict(victim)
 
     def _admit(self) -> None:
-        """In order of arrival, but for those that wait for a prefix."""
-        for sequence in list(self.waiting) if len(self.running) < self._capacity.sequences else ():
-            if not sequence.is_held_back and not self._try_to_start(sequence):
-                break
-            if len(self.running) == self._capacity.sequences:
-                break
+        """The request with the fewest sequences running goes first, and then the order of arrival decides."""
+        queue = [sequence for sequence in self.waiting if not sequence.is_held_back]
+        while queue:
+            held = shares(self.running)
+            queue.remove(sequence := min(queue, key=lambda waiter: held[waiter.request]))
+            while (full := len(self.running) == self._capacity.sequences) or not self._try_to_start(sequence):
+                if not (victim := victim_for(sequence, self.running, self._steps, stays_cached=full and self._caching)):
+                    return
+                self.remove(victim)
+                self.add(victim)
 
     def _try_to_start(self, sequence: Sequence) -> bool:
         """False if there is no room for it. It may turn out to wait for another sequence instead."""
         # The last token is always computed, for its scores.
-        keys, sequence.awaits = sequence.keys(len(sequence.tokens) - 1), None
+        reusable = len(sequence.tokens) - 1 if sequence.scored is None else sequence.scored
+        keys, sequence.awaits = sequence.keys(reusable), None
         match = self.cache.find(keys, sequence.salt, sequence.boundaries) if self._caching else Match()
         delegated = self._delegates(sequence, match.length)
         # A hand-off has no state from within its prompt, so only the same prompt is worth waiting for.
@@ -158,7 +179,7 @@ class Scheduler:
         return started
 
     def _delegates(self, sequence: Sequence, cached: int) -> bool:
-        if self._local_tokens is None:
+        if self._local_tokens is None or sequence.scored is not None:
             return False
         has_image = any(image.end > cached for image in sequence.images)
         return has_image or len(sequence.tokens) - 1 - cached > self._local_tokens
@@ -194,6 +215,7 @@ class Scheduler:
         self._copies += zip(blocks[len(whole) :], sequence.blocks[len(whole) :], strict=False)
         sequence.row, sequence.saved_row = self.space.rows.take(), next(iter(rows), None)
         sequence.computed, sequence.delegated = match.length, delegated
+        sequence.turn_end = turn_end(self._steps, sequence.pending)
         if sequence.cached is None and not delegated:
             sequence.cached = match.length
         self.waiting.remove(sequence)

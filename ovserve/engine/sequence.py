@@ -25,15 +25,22 @@ class Sequence:
     saves: dict[int, bool] = field(default_factory=dict)  # lengths to keep its state at, and whether that is wanted
     awaits: tuple["Sequence", int] | None = None  # another that is computing this much of its prompt
     delegated: bool = False  # it waits for a hand-off; until then it has the keys and values computed, but no state
+    scored: int | None = None  # while its prompt's logprobs are wanted, how many tokens have given theirs
+
+    request: int = 0
+    waiting_since: int = 0  # in the scheduler's steps
+    turn_end: int = 0
 
     def __post_init__(self) -> None:
+        self.request = self.request or id(self)
         self._prompt_keys = prompt_keys(self.tokens, self.images)
         self._positions = _image_positions(len(self.tokens), self.images) if self.images else None
 
     @classmethod
     def of(cls, prompt: Prompt, salt: str) -> "Sequence":
-        images = prompt.images
-        return cls(list(prompt.tokens), images=images, unencoded=list(images), boundaries=prompt.boundaries, salt=salt)
+        sequence = cls(list(prompt.tokens), images=prompt.images, salt=salt, request=prompt.request)
+        sequence.unencoded, sequence.boundaries = list(prompt.images), prompt.boundaries
+        return sequence
 
     @property
     def pending(self) -> int:
@@ -90,6 +97,11 @@ class Chunk:
     def completes(self) -> bool:
         """Whether it reaches the last token, so that the next can be sampled."""
         return self.end >= len(self.sequence.tokens)
+
+    @property
+    def picks(self) -> int:
+        """How many of its last tokens need logits."""
+        return self.count if self.sequence.scored is not None else (1 + self.drafts) * self.completes
 
 
 def prompt_keys(tokens: list[int], images: tuple[Image, ...]) -> np.ndarray:
