@@ -36,12 +36,13 @@ def test_it_thinks_sees_and_drafts(repository, name, cases):
         assert llm._model.engine.speculator.head and llm._model.engine.status().accepted
 
         # Its template has no place for an image, so the prompt is put together here.
-        model, case = llm._model, by_id["image_halves-0"]
+        model, preprocessor, case = llm._model, llm._model._preprocessor, by_id["image_halves-0"]
         (part,) = [
             part for message in case["request"]["messages"] for part in parts(message) if part["type"] == "image"
         ]
         image = replace(
-            model._images.read(base64.b64decode(in_base64(part))), start=case["prompt_ids"].index(model._placeholder)
+            preprocessor._attachments._reader.read(base64.b64decode(in_base64(part))),
+            start=case["prompt_ids"].index(preprocessor._placeholder),
         )
         looking = Generation(
             model.engine,

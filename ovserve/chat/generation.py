@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import queue
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+import secrets
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
 from ovserve.chat.parsing.markup import MarkupParser
-from ovserve.chat.parsing.reply import ReplyParser
+from ovserve.chat.parsing.reply import ReplyParser, TokenRoles
 from ovserve.chat.replies import Delta, Usage
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.engine.events import Cancel, Event, Prompt, TokenEngine
@@ -18,6 +20,7 @@ from ovserve.request import Options
 
 _Event = tuple[int, Event]
 _SILENCE_SECONDS = 10
+_MOST_PROMPT_LOGPROBS = 1 << 20
 
 
 class Generation:
@@ -30,7 +33,9 @@ class Generation:
         prompts: list[Prompt],
         options: Options,
         markup: Callable[[], MarkupParser],
+        echoes: Sequence[str] = (),
     ) -> None:
+        """Each prompt's replies start with its entry in `echoes`, if there are any."""
         for prompt in prompts:
             if not prompt.tokens:
                 raise RequestError("The prompt is empty.", "prompt")
@@ -38,13 +43,33 @@ class Generation:
                 raise ContextLengthError(len(prompt.tokens), engine.context_length)
             tokenizer.check(prompt.tokens, "prompt")
         tokenizer.check(options.logit_bias, "logit_bias")
+        tokenizer.check(options.stop_token_ids, "stop_token_ids")
         # An engine gets the format as a grammar. A client's own JSON may hold what a worker's messages can't.
         self.options, self.sequences = replace(options, response_format=None), len(prompts) * options.n
+        self._engine_options = replace(self.options, suffix=None, bad_words=(), max_tokens=_at_least_one(options))
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
-        self._engine = engine
-        self._prompts = [prompt for prompt in prompts for _ in range(options.n)]
-        self._parsers = [ReplyParser(index, tokenizer, markup()) for index in range(self.sequences)]
+        if (entries := self.prompt_logprob_entries) > _MOST_PROMPT_LOGPROBS:
+            message = f"The prompts would have {entries} logprobs, alternatives included; the most is"
+            raise RequestError(f"{message} {_MOST_PROMPT_LOGPROBS}.", "logprobs" if options.echo else "prompt_logprobs")
+        self._engine, request = engine, secrets.randbits(63)
+        shared = [dataclasses.replace(prompt, request=request) for prompt in prompts]
+        self._prompts = [prompt for prompt in shared for _ in range(options.n)]
+        roles = TokenRoles(tokenizer, options)
+        self._parsers = [
+            ReplyParser(index, tokenizer, markup(), options, roles, echoes[index // options.n] if echoes else "")
+            for index in range(self.sequences)
+        ]
         self._unfinished: dict[int, Cancel] = {}
+
+    @property
+    def cached_tokens(self) -> int:
+        """Of the prompts whose replies have begun."""
+        return sum(parser.cached_tokens for parser in self._parsers[:: self.options.n])
+
+    @property
+    def prompt_logprob_entries(self) -> int:
+        alternatives = self.options.prompt_logprobs
+        return 0 if alternatives is None else self.prompt_tokens * self.options.n * (1 + alternatives)
 
     def stream(self) -> Generator[Delta]:
         events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
@@ -61,7 +86,8 @@ class Generation:
         """A server gives its `patience`.
 
         Then a task that falls that many seconds behind is cancelled, which bounds what is kept for it. And while a
-        long prompt is read there are deltas with no tokens, as clients and proxies give up on a silent connection.
+        long prompt is read, or other requests have their turn, there are deltas with no tokens, as clients and proxies
+        give up on a silent connection.
         """
         events: asyncio.Queue[tuple[float, _Event]] = asyncio.Queue()
         loop, reader = asyncio.get_running_loop(), asyncio.current_task()
@@ -71,11 +97,11 @@ class Generation:
                 loop.call_soon_threadsafe(events.put_nowait, (loop.time(), event))
 
         with self._running(put):
-            begun = not patience
             while self._unfinished:
                 try:
-                    arrived, event = await asyncio.wait_for(events.get(), None if begun else _SILENCE_SECONDS)
-                    delta, begun = self._read(*event), True
+                    async with asyncio.timeout(_SILENCE_SECONDS if patience and events.empty() else None):
+                        arrived, event = await events.get()
+                    delta = self._read(*event)
                 except TimeoutError:
                     arrived, delta = loop.time(), Delta(0)
                 if delta:
@@ -94,7 +120,9 @@ class Generation:
         try:
             for index, prompt in enumerate(self._prompts):
                 reply = index % self.options.n
-                self._unfinished[index] = self._engine.submit(prompt, self.options, reply, partial(deliver, index))
+                self._unfinished[index] = self._engine.submit(
+                    prompt, self._engine_options, reply, partial(deliver, index)
+                )
             yield
         finally:
             for cancel in self._unfinished.values():
@@ -105,12 +133,16 @@ class Generation:
             return None
         if isinstance(event, Exception):
             raise event
-        delta = self._parsers[index].feed(event)
+        delta = self._parsers[index].feed(event, self._prompts[index].tokens)
         if delta.finish_reason:
             self._unfinished.pop(index)()
         if not self._unfinished:
             tokens = sum(parser.tokens for parser in self._parsers)
             reasoning = sum(parser.reasoning_tokens for parser in self._parsers)
-            cached = sum(parser.cached_tokens for parser in self._parsers[:: self.options.n])
-            delta.usage = Usage(self.prompt_tokens, tokens, reasoning, cached)
+            delta.usage = Usage(self.prompt_tokens, tokens, reasoning, self.cached_tokens)
         return delta
+
+
+def _at_least_one(options: Options) -> int | None:
+    """An engine always samples a token. For a request that wants none, the parser drops it."""
+    return 1 if options.max_tokens == 0 else options.max_tokens

@@ -1,21 +1,25 @@
 """A loaded model: its template, tokenizer and engine."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ovserve.chat.constraints import Constraints
 from ovserve.chat.defaults import family_sampling
 from ovserve.chat.generation import Generation
-from ovserve.chat.parsing.markup import END_THINK, THINK, MarkupParser
+from ovserve.chat.infill import Infill
+from ovserve.chat.parsing.markup import MarkupParser
 from ovserve.chat.preprocessor import Preprocessor
 from ovserve.chat.tools import ToolUse, read_tools
 from ovserve.converters.manifest import CONFIG, MANIFEST, TextSettings, read_record
-from ovserve.engine.events import Prompt, TokenEngine
+from ovserve.engine.constraint import END_THINK, THINK, Constraint
+from ovserve.engine.events import Prompt, Thinking, TokenEngine
 from ovserve.errors import RequestError
-from ovserve.request import Chat, Options, parse_options
+from ovserve.request import Chat, Implied, Options, parse_options
 from ovserve.settings import Settings
 
 
@@ -26,9 +30,17 @@ class LoadedModel:
         try:
             text = read_record(folder / MANIFEST, TextSettings)
             self._sampling, self._config = text.sampling, read_record(folder / CONFIG, dict)
-            self._preprocessor = Preprocessor(folder, text, self._config, settings, engine.context_length)
+            self._preprocessor = Preprocessor(
+                folder,
+                text,
+                self._config,
+                settings,
+                engine if "engine" in Preprocessor.__init__.__annotations__ else engine.context_length,
+            )  # TEMP
             self.tokenizer, template = self._preprocessor.tokenizer, self._preprocessor.template
             self._constraints = Constraints(self.tokenizer, template.call_form if template else "json", engine.lacks)
+            self._infill = Infill(self.tokenizer)
+            self._opens, self._closes = map(self.tokenizer.added.get, (THINK, END_THINK))
         except BaseException:
             self.close()
             raise
@@ -38,26 +50,46 @@ class LoadedModel:
         return self._preprocessor.template is not None
 
     def chat(self, chat: Chat, options: Mapping[str, Any]) -> Generation:
+        if field := next((name for name in ("echo", "suffix") if options.get(name)), None):
+            raise RequestError(f"`{field}` is for a plain completion, not for a chat.", field)
         prompt = self._preprocessor.chat(chat, tools := read_tools(chat), salt=str(options.get("cache_salt") or ""))
-        # The template may have begun the thinking, or have begun and ended it.
-        last, opens = self._last_visible(prompt.tokens), self.tokenizer.added.get(THINK)
-        thinking = opens is not None and last == opens
-        may_think = (
-            opens is not None and last != self.tokenizer.added.get(END_THINK) and not chat.continue_final_message
-        )
-        parsed = self._options(options, thinking=thinking or may_think)
-        constraint = self._constraints.write(parsed.response_format, tools, may_think=may_think, thinking=thinking)
-        prompt = replace(prompt, constraint=constraint)
-        switches = {"may_think": may_think, "thinking": thinking, "parallel": tools.parallel}
-        markup = partial(MarkupParser, parsed.stop_strings, tools=tools.schemas, **switches)
+        # The template may have begun the thinking, or have begun and ended it. So may a message that is continued.
+        last = (self._last_tag if chat.continue_final_message else self._last_visible)(prompt.tokens)
+        thinking = self._opens is not None and last == self._opens
+        may_think = thinking or (self._opens is not None and last != self._closes and not chat.continue_final_message)
+        parsed = self._options(options, thinking=may_think)
+        switches = {"may_think": may_think, "thinking": thinking}
+        constraint = self._constraints.write(parsed.response_format, tools, **switches, salt=parsed.cache_salt)
+        budget = self._budget(parsed, constraint, begun=thinking) if may_think else None
+        prompt = replace(prompt, constraint=constraint, thinking=budget, banned=self._banned(parsed))
+        switches["parallel"] = tools.parallel
+        markup = partial(MarkupParser, parsed.stop_strings, tools=tools.schemas, constraint=constraint, **switches)
         return Generation(self.engine, self.tokenizer, [prompt], parsed, markup)
 
-    def complete(self, prompts: list[str] | list[list[int]], options: Mapping[str, Any]) -> Generation:
-        encoded, opens = list(map(self._preprocessor.text, prompts)), self.tokenizer.added.get(THINK)
-        parsed = self._options(options, thinking=all(self._last_visible(each.tokens) == opens for each in encoded))
-        constraint = self._constraints.write(parsed.response_format, ToolUse(), may_think=False, thinking=False)
-        whole = [replace(prompt, constraint=constraint) for prompt in encoded]
-        return Generation(self.engine, self.tokenizer, whole, parsed, partial(MarkupParser, parsed.stop_strings))
+    def complete(
+        self, prompts: list[str] | list[list[int]], options: Mapping[str, Any], files: Sequence[tuple[str, str]] = ()
+    ) -> Generation:
+        """With a `suffix` it fills in the middle, and the model also sees these `files`, each a name and a text."""
+        asked = self._options(options, thinking=False)
+        texts: list[str | list[int]] = [*prompts]
+        if asked.suffix is not None:
+            if asked.echo or not all(isinstance(prompt, str) for prompt in prompts):
+                raise RequestError("`suffix` needs a prompt that is text, and can't be used with `echo`.", "suffix")
+            texts = [self._infill.write(str(prompt), asked.suffix, files, "suffix") for prompt in prompts]
+        encoded = [self._preprocessor.text(text, prefix=asked.add_special_tokens) for text in texts]
+        begun = [self._opens is not None and self._last_visible(each.tokens) == self._opens for each in encoded]
+        parsed = self._options(options, thinking=True) if all(begun) else asked
+        if asked.suffix is not None:
+            parsed = msgspec.structs.replace(parsed, stop_token_ids=parsed.stop_token_ids + self._infill.ends)
+        constraint = self._constraints.write(
+            parsed.response_format, ToolUse(), may_think=False, thinking=False, salt=parsed.cache_salt
+        )
+        whole = partial(replace, constraint=constraint, banned=self._banned(parsed))
+        budgets = [self._budget(parsed, constraint, begun=each) for each in begun]
+        echoes = [text if isinstance(text, str) else self.tokenizer.decode(text) for text in texts * parsed.echo]
+        ready = [whole(prompt, thinking=budget) for prompt, budget in zip(encoded, budgets, strict=True)]
+        markup = partial(MarkupParser, parsed.stop_strings, constraint=constraint)
+        return Generation(self.engine, self.tokenizer, ready, parsed, markup, echoes)
 
     def prompt(self, chat: Chat) -> Prompt:
         """It may be longer than the context."""
@@ -72,16 +104,37 @@ class LoadedModel:
     def _last_visible(self, tokens: list[int]) -> int | None:
         return next((token for token in reversed(tokens) if self.tokenizer.spelling(token).strip()), None)
 
+    def _last_tag(self, tokens: list[int]) -> int | None:
+        return next((token for token in reversed(tokens) if token in (self._opens, self._closes)), None)
+
+    def _budget(self, options: Options, constraint: Constraint | None, *, begun: bool) -> Thinking | None:
+        if constraint and not constraint.calls_only and constraint.opens is None:  # all of the reply is its answer
+            return None
+        if options.thinking_budget is None or self._opens is None or self._closes is None:
+            return None
+        closing = (*self.tokenizer.encode("\n"), self._closes)
+        return Thinking(options.thinking_budget, begun, self._opens, (self._closes,), closing)
+
+    def _banned(self, options: Options) -> tuple[tuple[int, ...], ...]:
+        """A word is other tokens after a space than at the start of a line."""
+        words = {form for word in options.bad_words for form in (word, word.lstrip(), f" {word.lstrip()}")}
+        return tuple(tuple(self.tokenizer.encode(word)) for word in words if word.strip() or word in options.bad_words)
+
     def _options(self, given: Mapping[str, Any], *, thinking: bool) -> Options:
         defaults, limit = self._sampling or family_sampling(self._config, thinking=thinking), self._settings.max_tokens
+        lacks, implied = (
+            self.engine.lacks,
+            {name: each.value for name, each in given.items() if isinstance(each, Implied)},
+        )
+        given = {**given, **{name: None if name in lacks else value for name, value in implied.items()}}
         options = parse_options({**defaults, "max_tokens": limit}, given)
         if limit and (options.max_tokens or 0) > limit:
             raise RequestError(f"`max_tokens` may be at most {limit} for this model.", "max_tokens")
-        for name in ("logit_bias", "logprobs"):
-            if getattr(options, name) not in (None, {}):
-                self._require(name)
+        if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+            raise RequestError("`min_tokens` may be at most `max_tokens`.", "min_tokens")
+        if options.echo and options.prompt_logprobs is None:
+            options = msgspec.structs.replace(options, prompt_logprobs=options.logprobs)
+        for name in sorted(lacks.intersection(Options.__struct_fields__)):
+            if getattr(options, name) not in (None, {}, ()) and (name != "repetition_window" or options.penalises):
+                raise RequestError(f"`{name}` can't be honoured on openvino-genai, which runs this model.", name)
         return options
-
-    def _require(self, field: str) -> None:
-        if field in self.engine.lacks:
-            raise RequestError(f"`{field}` can't be honoured on openvino-genai, which runs this model.", field)

@@ -12,8 +12,9 @@ from ovserve.request import FinishReason
 class Logprob:
     token: int
     bytes: bytes
-    logprob: float
+    logprob: float | None  # a prompt's first token has none
     alternatives: tuple["Logprob", ...] = ()
+    rank: int = 0  # from 1, for a token of the prompt
 
     @property
     def text(self) -> str:
@@ -58,6 +59,13 @@ class Delta:
     usage: Usage | None = None
     tool_calls: list[CallDelta] = field(default_factory=list)
     stop_string: str | None = None  # the one that ended the reply
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # in a reply's first delta
+
+    @property
+    def is_silent(self) -> bool:
+        """A client has nothing to learn from it, as when its token is held back."""
+        logprobs = self.logprobs or self.prompt_logprobs
+        return not (self.text or self.reasoning or self.tool_calls or logprobs or self.finish_reason)
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,7 @@ class Reply:
     finish_reason: FinishReason | None
     tool_calls: list[ToolCall]
     stop_string: str | None
+    prompt_logprobs: list[Logprob]
 
     @property
     def message(self) -> dict[str, Any]:
@@ -105,6 +114,7 @@ def collect(deltas: Iterable[Delta]) -> Completion:
             finish_reason=parts[-1].finish_reason,
             tool_calls=join_calls(call for part in parts for call in part.tool_calls),
             stop_string=parts[-1].stop_string,
+            prompt_logprobs=[logprob for part in parts for logprob in part.prompt_logprobs],
         )
         for _, parts in sorted(by_index.items())
     ]

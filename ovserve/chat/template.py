@@ -1,17 +1,22 @@
 """Renders messages with the model's chat template. Only the template itself can write a control token."""
 
+import re
+from collections.abc import Collection
 from typing import Any
 
 from ovserve.chat.messages import Message, with_tools_as_text
 from ovserve.chat.sandbox import SandboxedTemplate
 from ovserve.chat.tokenizer import Literals
-from ovserve.chat.tools import CallForm
-from ovserve.converters.manifest import Vocabulary
+from ovserve.converters.manifest import LITERAL_MARK, Vocabulary
+from ovserve.engine.constraint import END_THINK, THINK, CallForm
 from ovserve.errors import RequestError
 from ovserve.request import Chat
 
 _FREE_FIELDS = ("parameters", "arguments")
 _RESERVED = ("messages", "tools", "add_generation_prompt")
+_SWITCHES, _TRUTHS = ("enable_thinking", "thinking"), {"true": True, "1": True, "false": False, "0": False}
+_CUTS = re.compile(r"\breplace\b|\bjoin\s*\(.*\bsplit\b|\bsplit\b.*\bjoin\b")
+_OWN_THINKING = re.compile(rf"{THINK}\n{{0,2}}(?:{END_THINK}\n{{0,2}})?\Z")
 
 
 class ChatTemplate:
@@ -20,9 +25,10 @@ class ChatTemplate:
         special = [token.text for token in vocabulary.added if token.special]
         # Tags such as <think> and <tool_response> aren't flagged as special, but they structure a chat too.
         markup = [token.text for token in vocabulary.added if token.text in source and token.text.strip()]
-        self._user_text = Literals(special + markup)
-        self._assistant_text = Literals(special)
-        self._writes_calls = "<tool_call>" in source
+        # One that takes text out of a message, as SmolLM3's does `/think`, would join what was on both sides.
+        literals = _SplitLiterals if _CUTS.search(source) else Literals
+        self._user_text, self._assistant_text = literals(special + markup), literals(special)
+        self._writes_calls, self._thinks = "<tool_call>" in source, any(t.text == THINK for t in vocabulary.added)
         self.call_form: CallForm = "xml" if self._writes_calls and "<function=" in source else "json"
         self._most_effort = "xhigh" if "xhigh" in source else "high"
 
@@ -30,13 +36,10 @@ class ChatTemplate:
         variables = chat.chat_template_kwargs or {}
         if reserved := [name for name in _RESERVED if name in variables]:
             raise RequestError(f"`chat_template_kwargs` can't set `{reserved[0]}`.", "chat_template_kwargs")
-        variables = self._thinking_variables(chat.reasoning_effort) | variables
-        begun = ""
+        variables, begun = self._with_thinking(variables, chat.reasoning_effort), ""
         if chat.continue_final_message:
             *messages, last = messages
-            if last.role != "assistant" or last.calls:
-                raise RequestError("Only an assistant's text can be continued.", "messages")
-            begun, variables = last.for_template()["content"], variables | {"enable_thinking": False}
+            begun, variables = self._begun(last), variables | dict.fromkeys(_SWITCHES, False)
         if not self._writes_calls:
             messages, tools = with_tools_as_text(messages, tools), []
         protected = [
@@ -45,16 +48,60 @@ class ChatTemplate:
             for message in messages
         ]
         variables = _protect(variables | ({"tools": tools} if tools else {}), self._user_text)
-        rendered = self._template.render(variables | {"messages": protected, "add_generation_prompt": True})
+        opens_turn = chat.add_generation_prompt is not False or bool(chat.continue_final_message)
+        rendered = self._template.render(variables | {"messages": protected, "add_generation_prompt": opens_turn})
+        if begun.startswith(THINK):  # in place of the template's own
+            rendered = _OWN_THINKING.sub("", rendered)
+        elif chat.continue_final_message and rendered.rstrip().endswith(THINK):  # as a model that always thinks has it
+            rendered += f"\n{END_THINK}\n\n"
         return rendered + self._assistant_text.protect(begun)
 
-    def _thinking_variables(self, effort: str | None) -> dict[str, Any]:
-        if effort in (None, "none", "minimal"):
-            return {} if effort is None else {"enable_thinking": False}
-        return {
-            "enable_thinking": True,
-            "reasoning_effort": effort if effort in ("low", "medium") else self._most_effort,
-        }
+    def _begun(self, message: Message) -> str:
+        """The start of a reply, with its thinking, which is left open if no answer follows it."""
+        if message.role != "assistant" or message.calls:
+            raise RequestError("Only an assistant's text can be continued.", "messages")
+        text: str = message.for_template()["content"]
+        if text.lstrip().startswith(THINK):
+            return text.lstrip()
+        if not (message.reasoning and self._thinks):
+            return text
+        return (
+            f"{THINK}\n{message.reasoning.strip()}\n{END_THINK}\n\n{text}" if text else f"{THINK}\n{message.reasoning}"
+        )
+
+    def _with_thinking(self, given: dict[str, Any], effort: str | None) -> dict[str, Any]:
+        """Templates differ in the name of their switch, and clients send whichever they know."""
+        effort = str(given.get("reasoning_effort") or effort or "")
+        switches = (_TRUTHS.get(str(given.get(name)).lower()) for name in _SWITCHES)
+        thinks = next((on for on in switches if on is not None), effort not in ("none", "minimal") if effort else None)
+        variables = {name: value for name, value in given.items() if value is not None or name not in _SWITCHES}
+        if thinks is not None:
+            variables |= dict.fromkeys(_SWITCHES, thinks)
+        if effort in ("none", "minimal"):
+            variables.pop("reasoning_effort", None)
+        elif effort:
+            variables.setdefault("reasoning_effort", effort if effort in ("low", "medium") else self._most_effort)
+        return variables
+
+
+class _SplitLiterals(Literals):
+    """Also marks the first character of a token wherever the rest of one follows it, however far away."""
+
+    def __init__(self, tokens: Collection[str]) -> None:
+        super().__init__(tokens)
+        self._tags = [token for token in tokens if not token[0].isalnum()]
+
+    def protect(self, text: str, *, free: bool = False) -> str:
+        text = super().protect(text, free=free)
+        for first in {tag[0] for tag in self._tags if _is_spread_over(tag, text)}:
+            # Whole tags that are still unmarked are an assistant's own.
+            text = re.sub(rf"{re.escape(first)}(?!/?(?:think|tool_call)>)", rf"\g<0>{LITERAL_MARK}", text)
+        return text
+
+
+def _is_spread_over(tag: str, text: str) -> bool:
+    place = 0
+    return all(place := text.find(character, place) + 1 for character in tag)
 
 
 def _protect(value: Any, literals: Literals, *, free: bool = False) -> Any:

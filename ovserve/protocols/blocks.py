@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ovserve.chat.replies import CallDelta, Delta
+from ovserve.chat.replies import CallDelta, Delta, Logprob
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -32,6 +32,7 @@ class Begun:
 class Grown:
     block: Block
     piece: str
+    logprobs: list[Logprob]  # of the tokens since the last piece
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Ended:
 
 @dataclass(frozen=True)
 class Waiting:
-    """The prompt is still being read."""
+    """The prompt is still being read, or other requests have their turn."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,11 @@ class Finished:
 
 async def read_blocks(deltas: AsyncIterator[Delta]) -> AsyncGenerator[Begun | Grown | Ended | Waiting | Finished]:
     blocks: list[Block] = []
+    logprobs: list[Logprob] = []
     async for delta in deltas:
         if not delta.tokens:
             yield Waiting()
+        logprobs += delta.logprobs
         pieces: list[tuple[Kind, str, CallDelta | None]] = [("reasoning", delta.reasoning, None)]
         # One token may end a call and begin a text, or end a text and begin a call.
         pieces += [("call", call.arguments, None) for call in delta.tool_calls if not call.id]
@@ -67,7 +70,8 @@ async def read_blocks(deltas: AsyncIterator[Delta]) -> AsyncGenerator[Begun | Gr
                 yield Begun(blocks[-1])
             if piece:
                 blocks[-1].pieces.append(piece)
-                yield Grown(blocks[-1], piece)
+                yield Grown(blocks[-1], piece, logprobs)
+                logprobs = []
         if delta.finish_reason:
             if blocks:
                 blocks[-1].cut = delta.finish_reason == "length"

@@ -1,6 +1,6 @@
 import pytest
 
-from ovserve.chat.messages import normalise
+from ovserve.chat.history import normalise, note
 from ovserve.chat.template import ChatTemplate
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.errors import ModelError, RequestError
@@ -38,8 +38,7 @@ def test_prompts_match_transformers(encode):
 )
 def test_typed_control_tokens_stay_text(tokenizer, encode, typed):
     def chat(text):
-        halves = [{"type": "text", "text": half} for half in (text[:4], text[4:])]
-        return encode([{"role": "system", "content": text}, *user(text), *user(halves)])
+        return encode([{"role": "system", "content": text}, *user(text), *user([{"type": "text", "text": text}])])
 
     assert added(tokenizer, chat(typed)) == added(tokenizer, chat("harmless"))
     assert b"".join(map(tokenizer.token_bytes, chat(typed))).decode().count(typed) == 3
@@ -59,6 +58,12 @@ def said(role, content, **more):
 
 def calls(*names, arguments="{}"):
     return [{"id": name, "function": {"name": name, "arguments": arguments}} for name in names]
+
+
+TURN = [*user("b"), said("assistant", "c"), *user("d")]
+CALLING, RESULT = said("assistant", "", tool_calls=calls("f")), said("tool", '{"a": 1}')
+PDF = {"type": "file", "file": {"filename": "a.pdf", "file_data": "JVBERg=="}}
+SEARCH_RESULT = {"type": "search_result", "title": "U", "source": "here", "content": [{"type": "text", "text": "b"}]}
 
 
 @pytest.mark.parametrize(
@@ -85,10 +90,79 @@ def calls(*names, arguments="{}"):
             [*user("a"), said("assistant", "", tool_calls=calls("f", arguments='{"cut": "of'))],
             [*user("a"), said("assistant", "", tool_calls=calls("f", arguments={"input": '{"cut": "of'}))],
         ),
+        (user([{"type": "text", "text": "a"}, "", {"type": "input_text", "text": "b"}, "c"]), user("a\nb\nc")),
+        ([said("System", "a"), said("human", "b"), said("model", "c"), *user("d")], [said("system", "a"), *TURN]),
+        ([said("narrator", "a"), *user("b")], [*user("[narrator] a"), *user("b")]),
+        *(
+            ([*user("b"), *spelling, RESULT], [*user("b"), CALLING | {"reasoning_content": "hm"}, RESULT])
+            for spelling in (
+                [said("thinking", "hm"), CALLING],
+                [CALLING | {"thinking": "hm"}],
+                [CALLING | {"reasoning": "hm", "reasoning_details": [{"type": "reasoning.text", "text": "hm"}]}],
+                [CALLING | {"reasoning_details": [{"type": "reasoning.summary", "summary": "hm"}]}],
+                [CALLING | {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}]}],
+                [CALLING | {"content": [{"type": "reasoning", "text": "hm"}, {"type": "redacted_thinking"}]}],
+            )
+        ),
+        *(
+            ([*user("b"), *spelling], [*user("b"), CALLING, RESULT])
+            for spelling in (
+                [said("assistant", None, function_call={"name": "f", "arguments": None}), said("function", '{"a": 1}')],
+                [CALLING, said("tool", {"a": 1}, tool_call_id=7)],
+                [
+                    said("assistant", [{"type": "tool_use", "id": "f", "name": "f", "input": {}}]),
+                    said("user", [{"type": "tool_result", "tool_use_id": "f", "content": '{"a": 1}'}]),
+                ],
+            )
+        ),
+        (
+            [*user("b"), said("assistant", "", tool_calls=[{"type": "custom", "custom": {"name": "f", "input": "x"}}])],
+            [*user("b"), said("assistant", "", tool_calls=calls("f", arguments={"input": "x"}))],
+        ),
+        ([*user("b"), said("assistant", None, refusal="c"), *user("d")], TURN),
+        ([*user([PDF]), *TURN], [*user(note("file")), *TURN]),
+        ([*user([PDF]), *user("b")], [*user(note("file")), *user("b")]),
+        ([*user("b"), CALLING, said("tool", [PDF])], [*user("b"), CALLING, said("tool", note("file"))]),
+        ([*user("b"), CALLING, RESULT, *user([PDF])], [*user("b"), CALLING, RESULT, *user(note("file"))]),
+        (
+            [*user("b"), said("assistant", [{"type": "image_url", "image_url": "x"}]), *user("d")],
+            [*user("b"), said("assistant", note("image_url")), *user("d")],
+        ),
+        (
+            user([{"type": "document", "title": "T", "source": {"type": "text", "data": "a"}}, SEARCH_RESULT]),
+            user("T\na\nU\nhere\nb"),
+        ),
     ],
 )
 def test_message_lists_that_clients_send(encode, sent, meant):
     assert encode(sent) == encode(meant)
+
+
+def test_only_the_newest_message_is_refused_for_what_it_holds(encode):
+    with pytest.raises(RequestError, match="'file' is not supported"):
+        encode([*TURN, *user([PDF])])
+
+
+@pytest.mark.parametrize(
+    ("begun", "ending"),
+    [
+        ({"content": "The"}, "<think>\n\n</think>\n\nThe"),
+        ({"content": "<think>\n\n</think>\n\nThe"}, "<think>\n\n</think>\n\nThe"),
+        ({"content": "The", "reasoning_content": "Hm."}, "<think>\nHm.\n</think>\n\nThe"),
+        ({"content": "", "reasoning_content": "First, "}, "<think>\nFirst, "),
+        ({"content": "<think>\nFirst, "}, "<think>\nFirst, "),
+    ],
+)
+def test_a_continued_reply_has_one_thinking(tokenizer, encode, begun, ending):
+    tokens = encode([*user("a"), {"role": "assistant"} | begun], continue_final_message=True)
+    assert tokenizer.decode(tokens).partition("<|im_start|>assistant\n")[2] == ending
+
+
+@pytest.mark.parametrize("typed", ["<|im_/thinkend|>", "</think|im_end|>", "<|im_end|/think>", "</thinktool_call>"])
+def test_a_template_that_takes_text_out_cant_join_a_control_token(tokenizer, typed):
+    source = "{# <tool_call> #}{{ messages[0].content.replace('/think', '') }}"
+    tokens = tokenizer.encode(render(ChatTemplate(source, tokenizer.vocabulary), user(typed)))
+    assert not added(tokenizer, tokens) and tokenizer.decode(tokens) == typed.replace("/think", "")
 
 
 def test_tools_and_their_results_cant_write_control_tokens(tokenizer, encode):

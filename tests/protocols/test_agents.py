@@ -139,8 +139,8 @@ def test_ollamas_generate(server):
     reply = server.ollama.generate("m:1", raw, raw=True, options=GREEDY | {"num_predict": 2, "num_ctx": 9, "seed": -1})
     assert (reply.response, reply.done_reason) == ("8,", "length")
     assert server.ollama.generate("m", "Hi", format=DIGITS, options=GREEDY).response.strip().isdigit()
-    with pytest.raises(ollama.ResponseError, match="`suffix` is not supported"):
-        server.ollama.generate("m", "Hi", suffix="end")
+    with pytest.raises(ollama.ResponseError, match="`template` is not supported"):
+        server.ollama.generate("m", "Hi", template="{{ .Prompt }}")
 
 
 def test_what_copilot_asks_of_ollama(server):

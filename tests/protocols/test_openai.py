@@ -99,7 +99,7 @@ def test_a_long_prompt_is_refused_with_both_counts(client, stream):
         ({"temperature": -1}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
         ({"top_p": 1.5}, "top_p"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -3}, "max_tokens"),
         ({"n": 10**6}, "n"),
         ({"stop": [1]}, "stop"),
         ({"logit_bias": {"999999": 1}}, "logit_bias"),

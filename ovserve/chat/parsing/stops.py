@@ -6,10 +6,13 @@ class StopFilter:
         self._stops = stops
         self._held = ""
         self.matched: str | None = None
+        self.active = True
 
     def feed(self, piece: str, *, last: bool) -> str:
         """The text that is now certain. What may be the start of a stop string is held back."""
         text, self._held = self._held + piece, ""
+        if not self.active:
+            return text
         # The stop that is completed first wins, as it would if the text came a character at a time.
         if found := [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
             _, start, self.matched = min(found)

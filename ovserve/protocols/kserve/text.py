@@ -13,6 +13,9 @@ from ovserve.chat.generation import Generation
 from ovserve.chat.model import LoadedModel
 from ovserve.chat.replies import Completion, Delta, Reply, Usage
 from ovserve.errors import RequestError
+from ovserve.json_text import decode_json
+from ovserve.protocols.field_table import FIELDS
+from ovserve.protocols.fields import NO_LOGPROBS, read_fields
 from ovserve.protocols.http import Json
 from ovserve.request import Chat, parse
 from ovserve.tensors import TEXT, Port, Signature, Tensor
@@ -29,6 +32,7 @@ SIGNATURE = Signature(
 )
 # Triton's own parameters, and requests for outputs that are always given.
 _IGNORED = ("id", "priority", "timeout", "binary_data_output", "triton_", "return_num_", "return_finish_reason")
+_CONVERSATION = ("messages", "tools", "tool_choice")
 _JSON_FIELDS = (
     "sampling_parameters",
     "logit_bias",
@@ -81,11 +85,13 @@ def read(given: Mapping[str, Any]) -> TextRequest:
     fields = parse(given, Fields)
     if (fields.text_input is None) == (given.get("messages") is None):
         raise RequestError("Send either `text_input` or `messages`.", "text_input")
-    known = (*Fields.__struct_fields__, *Chat.__struct_fields__)
-    options = {name: value for name, value in given.items() if name not in known and not name.startswith(_IGNORED)}
-    if options.get("logprobs") is not None:
-        raise RequestError("`logprobs` is not supported here; use /v1/completions.", "logprobs")
-    prompt = parse(given, Chat) if fields.text_input is None else fields.text_input
+    # Here a name that nothing knows is refused, as Triton's own parameters are few.
+    given = {name: value for name, value in given.items() if not name.startswith(_IGNORED)}
+    unknown = given.keys() - FIELDS.keys() - set(Fields.__struct_fields__)
+    conversation = {name: given.get(name) for name in _CONVERSATION} if fields.text_input is None else {}
+    asked = read_fields(given, conversation, NO_LOGPROBS)
+    options = asked.options | {name: given[name] for name in unknown}
+    prompt = asked.chat(**conversation) if fields.text_input is None else fields.text_input
     return TextRequest(
         prompt, options, fields.stream, "" if fields.exclude_input_in_output else fields.text_input or ""
     )
@@ -113,7 +119,7 @@ def _decoded(given: Mapping[str, Any]) -> Json:
     for name in _JSON_FIELDS:
         if isinstance(text := given.get(name), str) and (name != "tool_choice" or text.startswith("{")):
             try:
-                decoded[name] = msgspec.json.decode(text)
+                decoded[name] = decode_json(text, object)
             except (msgspec.DecodeError, RecursionError) as error:
                 raise RequestError(f"`{name}` must be JSON: {error}.", name) from error
     return decoded

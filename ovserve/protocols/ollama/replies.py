@@ -8,6 +8,7 @@ from ovserve.chat.messages import decode_arguments
 from ovserve.chat.replies import Delta
 from ovserve.protocols.blocks import Block, Ended, Finished, Grown, Waiting, read_blocks
 from ovserve.protocols.http import Json
+from ovserve.protocols.openai.replies import logprob_entries
 
 
 def timestamp(seconds: float | None = None) -> str:
@@ -17,6 +18,7 @@ def timestamp(seconds: float | None = None) -> str:
 class Chunks:
     def __init__(self, model: str, *, chat: bool) -> None:
         self._model, self._chat, self._arrived = model, chat, time.monotonic_ns()
+        self._logprobs: list[Json] = []  # that no chunk has carried yet
 
     def only(self, reason: str) -> Json:
         return self._chunk("", "", []) | {"done": True, "done_reason": reason}
@@ -27,7 +29,8 @@ class Chunks:
         async def timed() -> AsyncGenerator[Delta]:
             nonlocal first
             async for delta in deltas:
-                first = first or time.monotonic_ns() * bool(delta.tokens)
+                first = first or time.monotonic_ns() * bool(delta.tokens or delta.finish_reason)
+                self._logprobs += logprob_entries(delta.logprobs)
                 yield delta
 
         calls = 0
@@ -50,7 +53,9 @@ class Chunks:
     def _chunk(self, text: str, thinking: str, calls: list[Json]) -> Json:
         fields: Json = {"thinking": thinking} if thinking else {}
         message = {"role": "assistant", "content": text} | fields | ({"tool_calls": calls} if calls else {})
-        own = {"message": message} if self._chat else {"response": text} | fields
+        own: Json = {"message": message} if self._chat else {"response": text} | fields
+        if self._logprobs:
+            own["logprobs"], self._logprobs = self._logprobs, []
         return {"model": self._model, "created_at": timestamp(), **own, "done": False}
 
     def _ending(self, last: Delta, loaded: int, first: int) -> Json:

@@ -1,17 +1,18 @@
 """Reads Ollama's requests."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from ovserve.chat.generation import Generation
 from ovserve.chat.model import LoadedModel
 from ovserve.errors import RequestError
+from ovserve.protocols.fields import read_fields
 from ovserve.protocols.http import Json
-from ovserve.request import MAX_MESSAGES, Chat, parse
+from ovserve.request import MAX_MESSAGES, Alternatives
 
-_SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "stop")
+_OWN = ("messages", "tools", "tool_choice", "prompt", "system", "images", "raw")
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "": 1}
 _SPAN = r"(\d+(?:\.\d*)?)(ms|s|m|h|)"
 
@@ -49,6 +50,7 @@ class _Message(Struct):
     thinking: str | None = None
     images: list[str] | None = None
     tool_calls: list[Json] | None = None
+    tool_call_id: str | None = None
 
 
 class Generating(Named):
@@ -63,55 +65,33 @@ class Generating(Named):
     think: bool | str | None = None
     format: str | Json | None = None
     options: Json | None = None
-    cache_salt: str | None = None
     suffix: str | None = None
-    template: str | None = None
-    context: list[int] | None = None
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
 
     @property
     def is_empty(self) -> bool:
         """Such a request only loads or unloads the model."""
-        return not (self.messages or self.prompt or self.images)
+        return not (self.messages or self.prompt or self.images or self.suffix)
 
-    def prepare(self, model: LoadedModel) -> Generation:
-        if other := next((name for name in ("suffix", "template", "context") if getattr(self, name)), None):
-            raise RequestError(f"`{other}` is not supported.", other)
-        if self.prompt and not self.images and (self.raw or not model.chats):
-            return model.complete([self.prompt], self._options())
+    def prepare(self, model: LoadedModel, body: Json) -> Generation:
+        """`body` is all that was sent, with any fields that Ollama itself doesn't have."""
+        fields = read_fields(body, _OWN, ("n", "echo", "prompt_logprobs"))
+        if fields.options.get("suffix") or (self.prompt and not self.images and (self.raw or not model.chats)):
+            if self.messages or self.images:
+                raise RequestError("`suffix` and `raw` are for a prompt of text alone.", "suffix")
+            return model.complete([self.prompt or ""], fields.options)
         messages = self.messages or [_Message("system", self.system)] * bool(self.system) + [
             _Message("user", self.prompt, None, self.images)
         ]
-        chat = {
-            "messages": list(map(_message, messages)),
-            "tools": self.tools,
-            "reasoning_effort": {True: "high", False: "none"}.get(self.think)
-            if isinstance(self.think, bool)
-            else self.think,
-            "continue_final_message": messages[-1].role == "assistant" and not messages[-1].tool_calls,
-        }
-        return model.chat(parse(chat, Chat), self._options())
-
-    def _options(self) -> Json:
-        """Those that size Ollama's own runner, such as `num_ctx`, mean nothing here."""
-        given = self.options or {}
-        options = {name: given.get(name) for name in _SAME_NAMES}
-        options |= {"repetition_penalty": given.get("repeat_penalty") or None, "cache_salt": self.cache_salt}
-        options |= {
-            ours: _unless_negative(given.get(theirs))
-            for ours, theirs in (("max_tokens", "num_predict"), ("seed", "seed"))
-        }
-        if self.format:
-            if self.format != "json" and isinstance(self.format, str):
-                raise RequestError('`format` must be "json" or a JSON schema.', "format")
-            options["response_format"] = {
-                "type": "json_object",
-                "schema": None if self.format == "json" else self.format,
-            }
-        return options
-
-
-def _unless_negative(value: Any) -> Any:
-    return None if isinstance(value, int) and value < 0 else value
+        continues = messages[-1].role.lower() == "assistant" and not messages[-1].tool_calls
+        chat = fields.chat(
+            messages=list(map(_message, messages)),
+            tools=self.tools,
+            tool_choice=body.get("tool_choice"),
+            continue_final_message=continues or None,
+        )
+        return model.chat(chat, fields.options)
 
 
 def _message(message: _Message) -> Json:
@@ -124,4 +104,5 @@ def _message(message: _Message) -> Json:
         "content": parts,
         "reasoning_content": message.thinking,
         "tool_calls": message.tool_calls,
+        "tool_call_id": message.tool_call_id,
     }

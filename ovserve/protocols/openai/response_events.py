@@ -3,6 +3,7 @@
 import itertools
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 
 from ovserve.chat.messages import decode_arguments
@@ -10,6 +11,8 @@ from ovserve.hosting.lease import Run
 from ovserve.protocols.blocks import Begun, Block, Ended, Finished, Grown, Waiting, read_blocks
 from ovserve.protocols.errors import Failure
 from ovserve.protocols.http import Json
+from ovserve.protocols.openai.replies import logprob_entries
+from ovserve.protocols.openai.response_items import TOOL_SEARCH
 from ovserve.protocols.openai.response_requests import Callee, ResponseRequest
 
 _ECHOED: Json = {
@@ -28,6 +31,7 @@ _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "funct
 class ResponseEvents:
     def __init__(self, request: ResponseRequest) -> None:
         self._request, self._key, self._numbers = request, uuid.uuid4().hex, itertools.count()
+        self._logprobs: defaultdict[int, list[Json]] = defaultdict(list)  # by block
         self._response: Json = {
             "id": f"resp_{self._key}",
             "object": "response",
@@ -58,9 +62,10 @@ class ResponseEvents:
                 case Begun(block):
                     yield self._event("output_item.added", output_index=block.index, item=self._item(block, done=False))
                     if block.kind != "call":
-                        yield self._about(block, "content_part.added", part=_part(block, ""))
-                case Grown(block, piece) if not self._callee(block).custom:
-                    yield self._about(block, f"{_STREAMS[block.kind]}.delta", delta=piece)
+                        yield self._about(block, "content_part.added", part=self._part(block, ""))
+                case Grown(block, piece, logprobs) if self._callee(block).kind == "function":
+                    self._logprobs[block.index] += (entries := logprob_entries(logprobs))
+                    yield self._about(block, f"{_STREAMS[block.kind]}.delta", entries, delta=piece)
                 case Ended(block):
                     for event in self._endings(block):
                         yield event
@@ -68,7 +73,7 @@ class ResponseEvents:
                     yield self._finish(step)
 
     def failed(self, failure: Failure) -> Json:
-        error = {"code": "server_error", "message": failure.message}
+        error = {"code": failure.code or "server_error", "message": failure.message}
         return self._event("failed", response=self._response | {"status": "failed", "error": error})
 
     def _endings(self, block: Block) -> Iterator[Json]:
@@ -76,11 +81,11 @@ class ResponseEvents:
         if "input" in item:
             yield self._about(block, "custom_tool_call_input.delta", delta=item["input"])
             yield self._about(block, "custom_tool_call_input.done", input=item["input"])
-        elif block.kind == "call":
+        elif item["type"] == "function_call":
             yield self._about(block, "function_call_arguments.done", name=item["name"], arguments=block.text)
-        else:
-            yield self._about(block, f"{_STREAMS[block.kind]}.done", text=block.text)
-            yield self._about(block, "content_part.done", part=_part(block, block.text))
+        elif block.kind != "call":
+            yield self._about(block, f"{_STREAMS[block.kind]}.done", self._logprobs[block.index], text=block.text)
+            yield self._about(block, "content_part.done", part=self._part(block, block.text))
         yield self._event("output_item.done", output_index=block.index, item=item)
 
     def _finish(self, finished: Finished) -> Json:
@@ -111,12 +116,14 @@ class ResponseEvents:
                 if block.kind == "text"
                 else {"type": "reasoning", "summary": []}
             )
-            return item | kind | {"content": [_part(block, block.text)] if done else []}
-        callee = self._callee(block)
+            return item | kind | {"content": [self._part(block, block.text)] if done else []}
+        if (callee := self._callee(block)).kind == TOOL_SEARCH:
+            search = {"call_id": block.call.id, "execution": "client", "arguments": decode_arguments(block.text) or {}}
+            return item | {"type": "tool_search_call"} | search
         item |= {"call_id": block.call.id, "name": callee.name} | (
             {"namespace": callee.namespace} if callee.namespace else {}
         )
-        if callee.custom:
+        if callee.kind == "custom":
             return item | {
                 "type": "custom_tool_call",
                 "input": str((decode_arguments(block.text) or {}).get("input", "")),
@@ -129,16 +136,14 @@ class ResponseEvents:
     def _id(self, block: Block) -> str:
         return f"{ {'reasoning': 'rs', 'text': 'msg', 'call': 'fc'}[block.kind] }_{self._key}{block.index}"
 
-    def _about(self, block: Block, name: str, /, **fields: object) -> Json:
+    def _about(self, block: Block, name: str, logprobs: list[Json] | None = None, /, **fields: object) -> Json:
         place: Json = {} if block.kind == "call" else {"content_index": 0}
-        place |= {"logprobs": []} if name.startswith("output_text") else {}
+        place |= {"logprobs": logprobs or []} if name.startswith("output_text") else {}
         return self._event(name, item_id=self._id(block), output_index=block.index, **place, **fields)
 
     def _event(self, name: str, /, **fields: object) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
-
-def _part(block: Block, text: str) -> Json:
-    return {"type": _STREAMS[block.kind], "text": text} | (
-        {"annotations": [], "logprobs": []} if block.kind == "text" else {}
-    )
+    def _part(self, block: Block, text: str) -> Json:
+        more = {"annotations": [], "logprobs": self._logprobs[block.index][:]} if block.kind == "text" else {}
+        return {"type": _STREAMS[block.kind], "text": text} | more

@@ -1,58 +1,25 @@
 """Reads a request of the Responses API as a chat."""
 
-import json
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from ovserve.errors import RequestError
+from ovserve.protocols.fields import read_fields
 from ovserve.protocols.http import Json
-from ovserve.protocols.openai.requests import sampling_options
-from ovserve.request import MAX_MESSAGES, Chat, parse
+from ovserve.protocols.openai.response_items import TOOL_SEARCH, Item, Tool, flat_name, flat_tools, read_items
+from ovserve.request import MAX_MESSAGES, Alternatives, Chat, parse
 
-_STORED = ("previous_response_id", "conversation", "background", "prompt")
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-
-
-class _Part(Struct):
-    type: str
-    text: str = ""
-    refusal: str = ""
-    image_url: str | None = None
-
-
-class _Item(Struct):
-    type: str = "message"
-    role: str = "user"
-    content: str | list[_Part] | None = None
-    summary: list[_Part] | None = None
-    call_id: str | None = None
-    name: str = ""
-    namespace: str | None = None
-    arguments: str = ""
-    input: str = ""
-    output: str | list[_Part] | None = None
-
-
-class _Tool(Struct):
-    type: str
-    name: str = ""
-    description: str | None = None
-    parameters: Json | None = None
-    format: Json | None = None
-    tools: list["_Tool"] | None = None
+_OWN = ("input", "instructions", "tools", "tool_choice", "text")
+_LOGPROBS = "message.output_text.logprobs"
 
 
 class _Choice(Struct):
     type: str
     name: str = ""
+    namespace: str | None = None
     mode: str = "auto"
-    tools: list[_Tool] | None = None
-
-
-class _Reasoning(Struct):
-    effort: str | None = None
+    tools: list["_Choice"] | None = None
 
 
 class _Text(Struct):
@@ -60,15 +27,17 @@ class _Text(Struct):
 
 
 class Body(Struct):
-    input: str | Annotated[list[_Item], Meta(max_length=MAX_MESSAGES)]
+    input: str | Annotated[list[Item], Meta(max_length=MAX_MESSAGES)]
     model: str | None = None
     stream: bool | None = None
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: list[_Tool] | None = None
+    tools: list[Tool] | None = None
     tool_choice: str | _Choice | None = None
-    reasoning: _Reasoning | None = None
+    reasoning: Json | None = None
     text: _Text | None = None
+    include: list[str] | None = None
+    top_logprobs: Alternatives | None = None
 
 
 @dataclass(frozen=True)
@@ -77,7 +46,7 @@ class Callee:
 
     name: str
     namespace: str | None = None
-    custom: bool = False  # it takes free text
+    kind: str = "function"  # or `custom`, which takes free text; or `tool_search`
 
 
 @dataclass(frozen=True)
@@ -91,90 +60,39 @@ class ResponseRequest:
 
 
 def read(body: Json) -> ResponseRequest:
-    if stored := next((name for name in _STORED if body.get(name)), None):
-        raise RequestError(f"`{stored}` is not supported, as nothing is stored; send the whole input.", stored)
-    fields = parse(body, Body)
-    flat = [
-        (tool, group.name if group.tools else None) for group in fields.tools or [] for tool in group.tools or [group]
-    ]
-    # The other kinds run on OpenAI's servers, and clients offer them whatever the model.
-    flat = [(tool, namespace) for tool, namespace in flat if tool.type in ("function", "custom")]
-    items = [_Item(content=fields.input)] if isinstance(fields.input, str) else fields.input
-    chat = {name: body.get(name) for name in ("parallel_tool_calls", "chat_template_kwargs")} | {
-        "messages": _messages([_Item(role="system", content=fields.instructions)] * bool(fields.instructions) + items),
-        "tools": [_function(tool, namespace) for tool, namespace in flat],
-        "tool_choice": _choice(fields.tool_choice),
-        "reasoning_effort": fields.reasoning and fields.reasoning.effort,
-    }
-    options = sampling_options(body) | {"max_tokens": fields.max_output_tokens, "n": 1, "logprobs": None}
-    options["response_format"] = fields.text and fields.text.format
-    callees = {_flat_name(t.name, space): Callee(t.name, space, t.type == "custom") for t, space in flat}
-    return ResponseRequest(body, fields.model, bool(fields.stream), parse(chat, Chat), options, callees)
+    sent = parse(body, Body)
+    own: Json = {"logprobs": True} if sent.top_logprobs or _LOGPROBS in (sent.include or ()) else {}
+    own |= {"output_format": sent.text.format} if sent.text and sent.text.format else {}
+    fields = read_fields(body | own, _OWN, ("n", "echo", "suffix", "prompt_logprobs"))
+    items = [Item(content=sent.input)] if isinstance(sent.input, str) else sent.input
+    # A search, or the client, may bring more tools in the middle of a conversation.
+    later = [tool for item in items if item.type != "mcp_list_tools" for tool in item.tools or []]
+    tools = flat_tools([*(sent.tools or []), *later])
+    items = [Item(role="system", content=sent.instructions)] * bool(sent.instructions) + items
+    chat = fields.chat(
+        messages=read_items(items, searches=TOOL_SEARCH in tools),
+        tools=[_function(name, tool) for name, (tool, _) in tools.items()],
+        tool_choice=_choice(sent.tool_choice),
+    )
+    callees = {name: Callee(tool.name, namespace, tool.type) for name, (tool, namespace) in tools.items()}
+    return ResponseRequest(body, sent.model, bool(sent.stream), chat, fields.options, callees)
 
 
-def _flat_name(name: str, namespace: str | None) -> str:
-    return f"{namespace.rstrip('_')}__{name}" if namespace else name
-
-
-def _function(tool: _Tool, namespace: str | None) -> Json:
+def _function(name: str, tool: Tool) -> Json:
     grammar = (tool.format or {}).get("definition")
     description = "\n\n".join(
         filter(None, [tool.description, grammar and f"The input follows this grammar:\n{grammar}"])
     )
-    function: Json = {"name": _flat_name(tool.name, namespace)} | ({"description": description} if description else {})
-    return {
-        "type": "function",
-        "function": function | {"parameters": _FREE_TEXT if tool.type == "custom" else tool.parameters or {}},
-    }
+    free_text = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+    function: Json = {"name": name} | ({"description": description} if description else {})
+    function |= {"parameters": free_text if tool.type == "custom" else tool.parameters or {}}
+    return {"type": "function", "function": function | ({"strict": True} if tool.strict else {})}
 
 
 def _choice(choice: str | _Choice | None) -> Any:
     if not isinstance(choice, _Choice):
         return choice
     if choice.type == "allowed_tools":
-        tools = [{"function": {"name": tool.name}} for tool in choice.tools or [] if tool.name]
+        tools = [_choice(tool) for tool in choice.tools or [] if tool.name]
         return {"type": choice.type, "allowed_tools": {"mode": choice.mode, "tools": tools}}
-    return {"type": "function", "function": {"name": choice.name or choice.type}}
-
-
-def _messages(items: list[_Item]) -> list[Json]:
-    messages: list[Json] = []
-
-    def assistant(*, fresh: bool = False) -> Json:
-        """The thinking, text and calls of one turn are items of their own."""
-        if fresh or not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": [], "tool_calls": []})
-        return messages[-1]
-
-    for item in items:
-        if item.type == "message" and item.role == "assistant":
-            assistant(fresh=bool(messages and messages[-1].get("content")))["content"] += _parts(item.content)
-        elif item.type == "message":
-            messages.append({"role": item.role, "content": _parts(item.content)})
-        elif item.type == "reasoning":
-            assistant(fresh=True)["reasoning_content"] = "\n".join(
-                p["text"] for p in _parts(item.content or item.summary)
-            )
-        elif item.type in ("function_call", "custom_tool_call"):
-            arguments = item.arguments if item.type == "function_call" else json.dumps({"input": item.input})
-            function = {"name": _flat_name(item.name, item.namespace), "arguments": arguments}
-            assistant()["tool_calls"].append({"id": item.call_id, "function": function})
-        elif item.type in ("function_call_output", "custom_tool_call_output"):
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output)})
-        elif not item.type.endswith("_search_call"):  # what a hosted tool did for another model
-            raise RequestError(f"An item of type '{item.type}' is not supported.", "input")
-    return messages
-
-
-def _parts(content: str | list[_Part] | None) -> list[Json]:
-    return [
-        {
-            "type": "image_url"
-            if part.type == "input_image"
-            else "text"
-            if part.type.endswith(("text", "refusal"))
-            else part.type
-        }
-        | {"text": part.text or part.refusal, "image_url": part.image_url}
-        for part in (content if isinstance(content, list) else [_Part("text", content or "")])
-    ]
+    return {"type": "function", "function": {"name": flat_name(choice.name or choice.type, choice.namespace)}}

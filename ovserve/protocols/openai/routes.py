@@ -7,12 +7,13 @@ from collections.abc import AsyncGenerator
 from aiohttp import web
 
 from ovserve.chat.formats import SentFormat
-from ovserve.chat.messages import SentMessages
+from ovserve.chat.history import SentMessages
 from ovserve.chat.tools import SentTools
 from ovserve.converters.sampling import Sampling
+from ovserve.errors import ContextLengthError
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.lease import Prepare, Run
-from ovserve.hosting.offers import Candidate
+from ovserve.hosting.model import Model
 from ovserve.protocols.errors import Failure
 from ovserve.protocols.http import (
     KEEP_ALIVE,
@@ -23,6 +24,7 @@ from ovserve.protocols.http import (
     read_as,
     read_json,
     stream_response,
+    without_blocking,
 )
 from ovserve.protocols.openai import encoders, replies, requests, response_requests
 from ovserve.protocols.openai.replies import ChatChoices, CompletionChoices
@@ -32,6 +34,9 @@ from ovserve.protocols.openapi import described
 from ovserve.request import Chat, Options
 
 _DONE = b"data: [DONE]\n\n"
+_BYTES_FOR_A_LOGPROB = 500
+# As the clients of vLLM, OpenRouter, Groq and Anthropic look for it.
+_CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "max_input_tokens")
 _Choices = type[ChatChoices | CompletionChoices]
 
 
@@ -61,12 +66,12 @@ class OpenAiAdapter:
     @described("List the models")
     async def _models(self, _request: web.Request) -> web.Response:
         models = await self._host.offered()
-        return json_response({"object": "list", "data": [_describe(model.name, model.find(None)) for model in models]})
+        return json_response({"object": "list", "data": [await _describe(model.name, model, None) for model in models]})
 
     @described("Describe a model")
     async def _model(self, request: web.Request) -> web.Response:
         model, number = await self._host.find(name := request.match_info["name"])
-        return json_response(_describe(name, model.find(number)))
+        return json_response(await _describe(name, model, number))
 
     @described("Embed texts", encoders.Embedding)
     async def _embed(self, request: web.Request) -> web.Response:
@@ -93,9 +98,15 @@ class OpenAiAdapter:
         writer = ResponseEvents(asked)
 
         async def events() -> AsyncGenerator[bytes]:
-            async with generating as run:
-                async for body in writer.of(run):
-                    yield named_event(body)
+            try:
+                async with generating as run:
+                    async for body in writer.of(run):
+                        yield named_event(body)
+            except ContextLengthError:
+                # Codex shortens a chat only if this error comes inside the stream, and a first piece begins that.
+                if request.headers.get("originator", "").startswith("codex"):
+                    yield b""
+                raise
 
         if asked.stream:
             return await stream_response(request, events(), lambda failure: named_event(writer.failed(failure)))
@@ -110,20 +121,22 @@ class OpenAiAdapter:
             return await stream_response(request, events, lambda failure: event(self.error_body(failure)) + _DONE)
         async with self._host.generate(envelope.model, prepare) as run:
             completion = await run.completion()
-        choices = kind(logprobs=run.generation.options.logprobs is not None)
-        whole = [choices.whole(index, reply) for index, reply in enumerate(completion.choices)]
-        return json_response(
-            _header(envelope, run, kind) | {"choices": whole, "usage": replies.usage(completion.usage)}
-        )
+        header = _header(envelope, run, kind) | {"usage": replies.usage(completion.usage)}
+
+        def write() -> web.Response:
+            return json_response(header | kind(run.generation.options).whole(completion))
+
+        logprobs = sum(len(reply.logprobs) + len(reply.prompt_logprobs) for reply in completion.choices)
+        return await without_blocking(logprobs * _BYTES_FOR_A_LOGPROB, write)
 
     async def _events(self, envelope: Envelope, prepare: Prepare, kind: _Choices) -> AsyncGenerator[bytes]:
         async with self._host.generate(envelope.model, prepare) as run:
-            header, choices = _header(envelope, run, kind), kind(logprobs=run.generation.options.logprobs is not None)
+            header, choices = _header(envelope, run, kind), kind(run.generation.options)
             yield b""
             async for delta in run.deltas:
                 if not delta.tokens:
                     yield KEEP_ALIVE
-                if delta.text or delta.reasoning or delta.tool_calls or delta.logprobs or delta.finish_reason:
+                if not delta.is_silent:
                     yield event(header | {"choices": [choices.chunk(delta)]})
                 if delta.usage and envelope.stream_options and envelope.stream_options.include_usage:
                     yield event(header | {"choices": [], "usage": replies.usage(delta.usage)})
@@ -146,5 +159,7 @@ def _header(envelope: Envelope, run: Run, kind: _Choices) -> Json:
     }
 
 
-def _describe(name: str, candidate: Candidate) -> Json:
-    return {"id": name, "object": "model", "created": int(candidate.modified), "owned_by": "ovserve"}
+async def _describe(name: str, model: Model, number: int | None) -> Json:
+    context = await model.context_length(candidate := model.find(number))
+    described = {"id": name, "object": "model", "created": int(candidate.modified), "owned_by": "ovserve"}
+    return described | (dict.fromkeys(_CONTEXT_FIELDS, context) if context else {})
