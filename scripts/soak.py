@@ -1,5 +1,6 @@
 """Soaks a server on loopback: mixed requests over REST and gRPC, some cancelled, with version swaps and worker kills.
 
+Last, each hostile client takes a turn beside the others, under a memory limit of 1 GiB and 1,024 descriptors.
 Every answer is checked against the toy model's known one. It exits with 1 if anything is wrong or has leaked.
 """
 
@@ -16,24 +17,29 @@ import urllib.error
 import urllib.request
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 import grpc
 import psutil
+from hostile import CLIENTS, Target
+from measure_bounds import convert_toy, few_descriptors, resident
 from prometheus_client.parser import text_string_to_metric_families
 
-from ovserve import Repository
 from ovserve.protocols.kserve import schema
+from ovserve.resources import claim_descriptors
 from ovserve.tensors import Tensor
 from peers import OVSERVE, free_port
 
 DATA = Path(__file__).parent.parent / "tests/data"
 MODEL, HANG_SECONDS = "toy", 120
+MEMORY_LIMIT, BESIEGED_CLIENTS = 1 << 30, 8
 # Faults come between these shares of the requests. The last worker then lives long enough to show a leak.
 FIRST_FAULT, LAST_FAULT, LAST_WARM = 0.1, 0.5, 0.65
 Json = dict[str, Any]
@@ -122,13 +128,16 @@ class Soak:
             (worker,) = self.server.children()
             held, worker_descriptors = worker.memory_info().rss, worker.num_fds()
             await self.load(grpc_port, 1)
-            leaked = await self.idle_descriptors(descriptors) - descriptors + worker.num_fds() - worker_descriptors
+            growth = (self.server.memory_info().rss - server + worker.memory_info().rss - held) / 1e6
         finally:
             pipe.send(None)
-        growth = (self.server.memory_info().rss - server + worker.memory_info().rss - held) / 1e6
+        peak = await self.besiege(grpc_port)
+        leaked = await self.idle_descriptors(descriptors) - descriptors + worker.num_fds() - worker_descriptors
         for name, value, limit in (
             ("MB of growth", growth, self.options.growth_mb),
             ("ms for the slowest health check", pipe.recv() * 1000, self.options.health_ms),
+            ("MiB at the peak, beside hostile clients", peak / 2**20, MEMORY_LIMIT >> 20),
+            ("bytes still set aside for requests", self.metric("request_memory_bytes"), 1 << 20),
             ("leaked blocks and rows", self.leaks, 0),
             ("leaked descriptors", leaked, 0),
             ("leaked processes", len(self.server.children(recursive=True)) - 1, 0),
@@ -136,13 +145,29 @@ class Soak:
             print(f"{value:.0f} {name}")
             self.faults += [f"{name}: {value:.0f}, over {limit}"] * (value > limit)
 
-    async def load(self, grpc_port: int, share: float) -> None:
+    async def besiege(self, grpc_port: int) -> int:
+        """Gives the most memory that the server and its worker held."""
+        target, peak = Target(urlsplit(self.url).port or 0, grpc_port, MODEL, self.options.hostile_seconds), 0
+        self.kills.clear()
+        # A process of their own keeps their work from delaying the other clients.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            for client, allowed in CLIENTS.items() if target.seconds else ():
+                siege = pool.submit(_run, client, target)
+                others = asyncio.create_task(self.load(grpc_port, 1, until=siege.done))
+                while not others.done():
+                    peak = max(peak, resident(self.server))
+                    await asyncio.sleep(0.02)
+                await others
+                self.faults += [f"{client.__name__} ended with {other}" for other in siege.result().keys() - allowed]
+        return peak
+
+    async def load(self, grpc_port: int, share: float, until: Callable[[], bool] | None = None) -> None:
         cases = json.loads((DATA / "toy_cases.json").read_text(encoding="utf-8"))
         cases = [c for c in cases if not c["id"].startswith(("tool", "image", "video")) and len(c["output_ids"]) < 100]
         weights = [min(1, 200 / len(case["prompt_ids"])) for case in cases]
 
         async def keep_asking(client: Client) -> None:
-            while self.begun < self.options.requests * share:
+            while not until() if until else self.begun < self.options.requests * share:
                 self.begun += 1
                 self.outcomes[await self.ask(client, *random.choices(cases, weights))] += 1
 
@@ -150,7 +175,9 @@ class Soak:
             aiohttp.ClientSession(self.url) as session,
             grpc.aio.insecure_channel(f"127.0.0.1:{grpc_port}") as channel,
         ):
-            await asyncio.gather(*(keep_asking(Client(session, channel)) for _ in range(self.options.clients)))
+            await channel.channel_ready()
+            count = min(self.options.clients, BESIEGED_CLIENTS) if until else self.options.clients
+            await asyncio.gather(*(keep_asking(Client(session, channel)) for _ in range(count)))
 
     async def ask(self, client: Client, case: Json) -> str:
         way, cancels, sent = random.choice(client.ways), random.random() < 0.1, time.monotonic()
@@ -219,6 +246,10 @@ class Soak:
         return -1
 
 
+def _run(client: Callable[[Target], Any], target: Target) -> Any:
+    return asyncio.run(client(target))
+
+
 def watch_health(url: str, pipe: Connection) -> None:
     """In a process of its own, so that the clients' work is not in its times. It sends the slowest when asked."""
     slowest = 0.0
@@ -232,18 +263,22 @@ def watch_health(url: str, pipe: Connection) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--converted", type=Path, help="the toy model's stored version (default: convert it)")
+    parser.add_argument(
+        "--converted", type=Path, help="the toy's stored version (default: convert it, with a template that can loop)"
+    )
     defaults = {"requests": 10_000, "clients": 64, "swaps": 6, "kills": 3, "growth-mb": 50, "health-ms": 100}
-    for name, default in defaults.items():
+    for name, default in (defaults | {"hostile-seconds": 10}).items():
         parser.add_argument(f"--{name}", type=int, default=default, help="(default: %(default)s)")
     options, rest_port, grpc_port = parser.parse_args(), free_port(), free_port()
     with tempfile.TemporaryDirectory() as folder:
         if options.converted:
             shutil.copytree(options.converted, Path(folder, MODEL, "1"))
         else:
-            Repository(folder).pull(str(DATA / "toy"), MODEL)
+            convert_toy(Path(folder))
         flags = f"--rest-port {rest_port} --grpc-port {grpc_port} --cache-limit 64MiB --context-length 4096"
-        server, begun = psutil.Popen([*OVSERVE, "serve", MODEL, "--repo", folder, *flags.split()]), time.monotonic()
+        command = [*OVSERVE, "serve", MODEL, "--repo", folder, "--memory-limit", str(MEMORY_LIMIT), *flags.split()]
+        server, begun = psutil.Popen(command, preexec_fn=few_descriptors), time.monotonic()
+        claim_descriptors()
         soak = Soak(options, server, f"http://127.0.0.1:{rest_port}", Path(folder, MODEL))
         try:
             asyncio.run(soak.run(grpc_port))

@@ -1,64 +1,66 @@
 """Turns a chat or a text into an engine's prompt."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
+from ovserve.allowance import borrowed, refund, spend
+from ovserve.chat.attachments import Attachments
+from ovserve.chat.history import normalise
 from ovserve.chat.images import ImageReader
-from ovserve.chat.media import read_media
-from ovserve.chat.messages import ImageSource, normalise
+from ovserve.chat.messages import Message
 from ovserve.chat.prompts import Boundaries, place_images
 from ovserve.chat.template import ChatTemplate
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.chat.tools import ToolUse
 from ovserve.converters.manifest import TEMPLATE, TextSettings
-from ovserve.engine.events import Prompt
+from ovserve.engine.events import Prompt, TokenEngine
 from ovserve.errors import ContextLengthError, RequestError
 from ovserve.graphs.families import read_architecture
 from ovserve.request import Chat
 from ovserve.settings import Settings
 
-MAX_IMAGES = 100
+_TOKEN_BYTES, _MARK_BYTES = 24, 150
 _CHARACTERS_FOR_A_TOKEN, _LEAST_PIECE, _SLACK_FOR_A_CUT = 6, 16_384, 64
 
 
 class Preprocessor:
     def __init__(
-        self, folder: Path, text: TextSettings, config: dict[str, Any], settings: Settings, context_length: int
+        self, folder: Path, text: TextSettings, config: dict[str, Any], settings: Settings, engine: TokenEngine
     ) -> None:
-        self._settings, self._context_length, self.template, self._images = settings, context_length, None, None
+        self._engine, self.template = engine, None  # its context is known only once it has loaded
         self.tokenizer = Tokenizer(folder, text.vocabulary)
         self._boundaries = Boundaries(self.tokenizer)
         if (folder / TEMPLATE).is_file():
             self.template = ChatTemplate((folder / TEMPLATE).read_text(encoding="utf-8"), text.vocabulary)
-        if text.images and (vision := read_architecture(config).vision):
-            self._images = ImageReader(text.images, vision.token_side, settings.image_pixels)
-            self._placeholder = vision.placeholder
+        self._attachments = Attachments(None, settings, 0)
+        if text.images and (vision := (model := read_architecture(config)).vision):
+            # Its pixels are in the server and in the worker, where its features are too.
+            token_bytes = 2 * 3 * vision.token_side**2 + 4 * model.hidden + _TOKEN_BYTES
+            reader = ImageReader(text.images, vision.token_side, settings.image_pixels)
+            self._attachments, self._placeholder = Attachments(reader, settings, token_bytes), vision.placeholder
 
     def chat(self, chat: Chat, tools: ToolUse, *, salt: str = "", bounded: bool = True) -> Prompt:
-        """Unless it is `bounded`, it may be longer than the context."""
+        """Unless it is `bounded`, it may be longer than the context, and is only for counting."""
         if self.template is None:
             raise RequestError("This model has no chat template; ask for a plain completion.", "messages")
         messages = normalise(chat.messages)
-        sources = [part for message in messages for part in message.parts if isinstance(part, ImageSource)]
-        if sources and not self._images:
-            raise RequestError("This model doesn't take images.", "messages")
-        if len(sources) > MAX_IMAGES:
-            raise RequestError(f"A request may have {MAX_IMAGES} images, not {len(sources)}.", "messages")
-        text = self.template.render(chat, messages, tools.definitions)
+        images = self._attachments.read(messages, salt, self._engine.context_length if bounded else None)
+        with borrowed(_size_while_rendering(messages)):
+            text = self.template.render(chat, messages, tools.definitions)
+        spend(sys.getsizeof(text))
         tokens = self.tokenizer.encode(self._within_reach(text) if bounded else text)
-        if not (sources and self._images):
+        refund(sys.getsizeof(text))
+        if not images:
             return Prompt(tokens, (), self._boundaries.find(tokens))
-        images, length = [], len(tokens)
-        for source in sources:
-            images.append(image := self._images.read(read_media(source.url, self._settings)))
-            if (length := length + image.rows * image.columns - 1) >= self._context_length:
-                raise ContextLengthError(length, self._context_length, at_least=True)  # before the rest take memory
+        spend(sum(image.rows * image.columns for image in images) * _TOKEN_BYTES * (not bounded))
         tokens, placed = place_images(tokens, images, self._placeholder)
         return Prompt(tokens, placed, self._boundaries.find(tokens))
 
-    def text(self, prompt: str | list[int]) -> Prompt:
+    def text(self, prompt: str | list[int], *, prefix: bool = True) -> Prompt:
         """The caller is the template here, so control tokens in a prompt count as such."""
-        tokens = self.encode(self._within_reach(prompt)) if isinstance(prompt, str) else prompt
+        encode = self.encode if prefix else self.tokenizer.encode
+        tokens = encode(self._within_reach(prompt)) if isinstance(prompt, str) else prompt
         self.tokenizer.check(tokens, "prompt")
         return Prompt(tokens, (), self._boundaries.find(tokens))
 
@@ -68,7 +70,7 @@ class Preprocessor:
 
     def _within_reach(self, text: str) -> str:
         """A text that is far too long is refused after only its start has been read."""
-        context, tokens = self._context_length, 0
+        context, tokens = self._engine.context_length, 0
         piece = max(context, _LEAST_PIECE)
         for start in range(0, len(text), piece) if len(text) > _CHARACTERS_FOR_A_TOKEN * piece else ():
             # A cut may break a token into several.
@@ -77,3 +79,9 @@ class Preprocessor:
             ) >= context:
                 raise ContextLengthError(tokens, context, at_least=True)
         return text
+
+
+def _size_while_rendering(messages: list[Message]) -> int:
+    """Texts are joined, and marked where they spell a tag. What the template makes of them it counts itself."""
+    texts = (text for message in messages for text in (*message.parts, message.reasoning) if isinstance(text, str))
+    return sum(2 * sys.getsizeof(text) + text.count("<") * _MARK_BYTES for text in texts)

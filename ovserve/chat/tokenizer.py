@@ -4,15 +4,33 @@ import re
 import threading
 import unicodedata
 from collections.abc import Collection, Iterable
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
+from ovserve.allowance import borrowed, spend
 from ovserve.converters.manifest import DETOKENIZER, LITERAL_MARK, TOKENIZER, Vocabulary
 from ovserve.errors import RequestError
 from ovserve.graphs.runtime import ov, text_core
 
 _PROPERTIES = {"INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
+# At the peak of tokenizing, for each byte of the text; and afterwards, for each token in a list.
+_WORKING_BYTES, _TOKEN_BYTES = 64, 48
+# A text past the first figure leaves large buffers behind, and one past the second would keep others waiting.
+_LONG_BYTES, _HUGE_BYTES = 128 << 10, 1 << 20
+_COMPILED_TIMES = 20  # the size of its file
+# The IR remembers thousands of words with their tokens, however long they are. It is compiled anew to forget them.
+_LONG_WORD, _MOST_IN_LONG_WORDS = 256, 4 << 20
+_LONG_RUN = re.compile(rf"(?<!\S)\S{{{_LONG_WORD},}}|(?<!\s)\s{{{_LONG_WORD},}}")
+
+
+@cache
+def _piled_marks() -> re.Pattern[str]:
+    """Putting a run of combining marks in order takes quadratic time, with the GIL held."""
+    marks = (chr(code) for code in range(0x300, 0x1F000))
+    piling = "".join(mark for mark in marks if unicodedata.combining(unicodedata.normalize("NFD", mark)[0]))
+    return re.compile(f"[{piling}]{{{_LONG_WORD}}}")
 
 
 def _alternation(texts: Iterable[str]) -> re.Pattern[str]:
@@ -57,8 +75,9 @@ class Tokenizer:
         self._added_pattern = _alternation(self.added)
         self._spellings = {token.id: token.text for token in vocabulary.added}
         # A mapped file would stay open until this is collected, which may be long after its version has gone.
-        model = text_core().read_model(folder / TOKENIZER, config={"ENABLE_MMAP": False})
-        self._request = text_core().compile_model(model, "CPU", _PROPERTIES).create_infer_request()
+        self._model = text_core().read_model(folder / TOKENIZER, config={"ENABLE_MMAP": False})
+        self._compiled_bytes = (folder / TOKENIZER).with_suffix(".bin").stat().st_size * _COMPILED_TIMES
+        self._request, self._in_long_words = self._compile(), 0
         self._lock = threading.Lock()
         self._bytes, self._ends = self._spell_vocabulary(folder / DETOKENIZER)
 
@@ -66,16 +85,46 @@ class Tokenizer:
         """Control tokens are recognised, unless `Literals` has marked them."""
         if not text:
             return []
-        if self.vocabulary.composes and not unicodedata.is_normalized("NFC", text):
-            text = self._compose(text)
+        size = len(text) * (1 if text.isascii() else 3)
+        with borrowed(size * _WORKING_BYTES + self._compiled_bytes * (size > _HUGE_BYTES)):
+            tokens = self._encode(text)
+        spend(len(tokens) * _TOKEN_BYTES)
+        return tokens
+
+    def _encode(self, text: str) -> list[int]:
+        if self.vocabulary.composes and not text.isascii():
+            text = _piled_marks().sub(rf"\g<0>{LITERAL_MARK}", text) if len(text) > 16 * _LONG_WORD else text
+            text = text if unicodedata.is_normalized("NFC", text) else self._compose(text)
         try:
             # numpy would drop NULs from the end of the text. The mark shields them, and is then deleted.
             data = np.array([(text + LITERAL_MARK if text.endswith("\0") else text).encode()])
         except UnicodeEncodeError as error:
             raise RequestError("The text holds a lone surrogate, which is not valid Unicode.") from error
-        with self._lock:
-            tokens: list[int] = self._request.infer([data])["input_ids"][0].tolist()
+        ids = self._compile().infer([data])["input_ids"][0] if data.nbytes > _HUGE_BYTES else self._infer(data, text)
+        tokens: list[int] = []
+        for start in range(0, len(ids), _HUGE_BYTES):  # each holds the GIL
+            tokens += ids[start : start + _HUGE_BYTES].tolist()
         return tokens
+
+    def _infer(self, data: np.ndarray, text: str) -> np.ndarray:
+        long_words = sum(map(len, _LONG_RUN.findall(text))) * data.nbytes // len(text) if len(text) >= _LONG_WORD else 0
+        with self._lock:
+            ids: np.ndarray = self._request.infer([data])["input_ids"][0]
+            if data.nbytes > _LONG_BYTES:
+                compiled = self._request.get_compiled_model()
+                compiled.release_memory()
+                self._request = compiled.create_infer_request()
+            self._in_long_words += long_words
+            if renews := self._in_long_words > _MOST_IN_LONG_WORDS:
+                self._in_long_words = 0
+        if renews:
+            fresh = self._compile()
+            with self._lock:
+                self._request = fresh
+        return ids
+
+    def _compile(self) -> ov.InferRequest:
+        return text_core().compile_model(self._model, "CPU", _PROPERTIES).create_infer_request()
 
     def decode(self, tokens: list[int]) -> str:
         """With special tokens written out."""

@@ -43,8 +43,13 @@ def add_load_options(parser: argparse.ArgumentParser) -> None:
 
 def add_memory_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--context-length", type=within(1), metavar="N", help="(default: the model's, or what memory allows)")
-    add("--memory-limit", type=size, metavar="SIZE", help="RAM for all models, as 12GiB (default: what is available)")
+    add(
+        "--context-length",
+        type=within(1),
+        metavar="N",
+        help="a ceiling, for several models (default: the model's, or what memory allows)",
+    )
+    add("--memory-limit", type=size, metavar="SIZE", help="RAM for everything, as 12GiB (default: what is available)")
     add("--threads", type=within(1), metavar="N", help="(default: one for each physical core)")
 
 
@@ -63,7 +68,14 @@ def add_server_options(parser: argparse.ArgumentParser, *, follows_folders: bool
     add("--tls-cert", type=Path, metavar="FILE", help="a certificate chain in PEM, for REST and gRPC")
     add("--tls-key", type=Path, metavar="FILE", help="its private key")
     add("--allowed-hosts", type=listed, default=(), metavar="NAME,...", help="public DNS names that clients use")
-    add("--allowed-origins", "--allowed_origins", type=listed, default=(), metavar="URL,...", help="turns CORS on")
+    add(
+        "--allowed-origins",
+        "--allowed_origins",
+        type=listed,
+        default=(),
+        metavar="PATTERN,...",
+        help="web pages that may call, as https://*.example.com",
+    )
     add("--media-hosts", "--allowed_media_domains", type=listed, metavar="HOST,...", help="to fetch images from")
     add("--media-folder", "--allowed_local_media_path", metavar="DIR", help="to read images' file: URLs from")
 

@@ -5,13 +5,16 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from weakref import WeakKeyDictionary
 
 from ovserve.converters.manifest import Task
 from ovserve.errors import ModelError, RequestError, UnavailableError, UnknownModelError
 from ovserve.graphs import posix
+from ovserve.hosting.budget import Budget, Lanes
 from ovserve.hosting.lease import Lease, Prepare, Run
 from ovserve.hosting.ledger import Ledger
 from ovserve.hosting.limits import Limits
+from ovserve.hosting.memory import MemoryKeeper
 from ovserve.hosting.metrics import Metrics
 from ovserve.hosting.model import Model
 from ovserve.hosting.offers import Catalogue, Survey, survey
@@ -36,8 +39,11 @@ class ModelHost:
         self.repository, self._start_worker = repository, start_worker
         self.models: dict[str, Model] = {}
         self.draining = False
-        self.metrics = Metrics(self.models)
-        self._catalogue, self._limits, self._ledger = catalogue, limits, Ledger(limits)
+        self.limits, self.budget = limits, Budget(limits.budget_seconds)
+        self.metrics = Metrics(self.models, self.budget)
+        self._catalogue, self._ledger = catalogue, Ledger(limits, self.budget)
+        self.memory, self._lanes = MemoryKeeper(self._ledger, self.budget), WeakKeyDictionary[Model, Lanes]()
+        self.memory.check()
         self._leaving: dict[Model, asyncio.Task[None]] = {}
         self._reported: set[str] = set()
         self._scanning, self._scanned_at = asyncio.Lock(), 0.0
@@ -49,7 +55,7 @@ class ModelHost:
 
     async def start(self) -> None:
         await self.scan()
-        self._chores = [asyncio.create_task(self._tend()), asyncio.create_task(self._poll())]
+        self._chores = [asyncio.create_task(chore) for chore in (self._tend(), self._poll(), self.memory.keep())]
 
     async def settled(self) -> None:
         for model in list(self.models.values()):
@@ -81,14 +87,16 @@ class ModelHost:
     async def use(self, reference: str | None, task: Task | None = None) -> AsyncIterator[Lease]:
         """One request's hold on a loaded version."""
         arrived, (model, number) = time.monotonic(), await self.find(reference)
-        with self.metrics.request(model.name):
+        with self.metrics.request(model.name), self.budget.account() as account:
             if self.draining:
                 raise UnavailableError("The server is shutting down.")
             with model.admitted(1):
                 async with model.use(number) as instance:
                     if task not in (None, instance.task):
                         raise RequestError(f"'{model.name}' is a model for {instance.task}, not for {task}.", "model")
-                    yield Lease(model, instance, self.metrics, arrived, self._limits.reader_seconds)
+                    if model not in self._lanes:
+                        self._lanes[model] = Lanes("prompts")
+                    yield Lease(model, instance, account, self._lanes[model], self.metrics, arrived, self.limits)
 
     @asynccontextmanager
     async def generate(self, reference: str | None, prepare: Prepare) -> AsyncIterator[Run]:
@@ -97,7 +105,7 @@ class ModelHost:
 
     async def drain(self) -> None:
         """Refuse new requests, and give the others time to finish."""
-        self.draining, deadline = True, time.monotonic() + self._limits.drain_seconds
+        self.draining, deadline = True, time.monotonic() + self.limits.drain_seconds
         while time.monotonic() < deadline and any(model.sequences for model in (*self.models.values(), *self._leaving)):
             await asyncio.sleep(_TEND_SECONDS / 10)
 
@@ -134,7 +142,7 @@ class ModelHost:
         self._ledger.shared = len(surveys) > 1 or any(s.offer.policy and len(s.present) > 1 for s in surveys.values())
         for name, found in surveys.items():
             if name not in self.models:
-                self.models[name] = Model(found, self._start_worker, self._ledger, self._limits)
+                self.models[name] = Model(found, self._start_worker, self._ledger, self.limits)
             self.models[name].survey = found
         return changed
 
@@ -145,14 +153,14 @@ class ModelHost:
 
     async def _refresh(self) -> None:
         try:
-            if self._limits.poll_seconds:
+            if self.limits.poll_seconds:
                 await self.scan()
         except (ModelError, OSError) as error:
             self._report(self._reported | {f"{error} The models stay as they were."})
 
     async def _poll(self) -> None:
-        while self._limits.poll_seconds:
-            await asyncio.sleep(self._limits.poll_seconds)
+        while self.limits.poll_seconds:
+            await asyncio.sleep(self.limits.poll_seconds)
             await self._refresh()
 
     async def _tend(self) -> None:

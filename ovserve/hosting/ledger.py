@@ -9,24 +9,51 @@ from msgspec.structs import replace
 
 from ovserve.backends.backend import Needs
 from ovserve.errors import UnavailableError, format_size
+from ovserve.hosting.budget import Budget
 from ovserve.hosting.instance import Instance
 from ovserve.hosting.limits import Limits
 from ovserve.placement.machine import available_memory
 
 logger = logging.getLogger(__name__)
 _RECHECK_SECONDS = 0.05
+# The server's share is fixed, so that a model gets the same context at every start: its code, and room for requests.
+_SERVER_BYTES = 96 << 20
+_RESERVE_SHARE, _LEAST_RESERVE, _MOST_RESERVE = 8, 32 << 20, 512 << 20
+_LAST_RESORT_BYTES = 128 << 20
 
 
 class Ledger:
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self, limits: Limits, budget: Budget | None = None) -> None:
+        """With no `budget`, the workers have all the memory."""
+        self._limits, self._budget = limits, budget
+        self.server = 0  # what the server's own process holds, apart from requests
         self.tenants: set[Instance] = set()
         self.shared = False  # more than one model is on offer
 
     @property
     def total(self) -> int:
-        present = available_memory() + sum(tenant.worker.held for tenant in self.tenants)
+        """For all the workers together."""
+        whole = self.whole(self.server + sum(tenant.worker.held for tenant in self.tenants))
+        return max(0, whole - _SERVER_BYTES - self.reserve(whole)) if self._budget else whole
+
+    def whole(self, held: int) -> int:
+        """For the server and its workers, given what they hold now."""
+        present = available_memory() + held
         return min(self._limits.memory_limit or present, present)
+
+    @staticmethod
+    def reserve(whole: int) -> int:
+        """For requests. They also get whatever the models leave."""
+        return min(max(whole // _RESERVE_SHARE, _LEAST_RESERVE), _MOST_RESERVE)
+
+    def last_resort(self, whole: int) -> int:
+        """When it is the machine that is running out, something must be done before the kernel does it."""
+        return 0 if whole == self._limits.memory_limit else _LAST_RESORT_BYTES
+
+    def _overdraft(self, total: int) -> int:
+        """What the server and its requests hold beyond their share."""
+        share = self.whole(self.server + sum(tenant.worker.held for tenant in self.tenants)) - total
+        return max(0, self.server + self._budget.used - share) if self._budget else 0
 
     async def admit(self, instance: Instance, needs: Needs, replaced: list[Instance]) -> tuple[int, int]:
         """Makes room. Gives the RAM to plan for, and the most that the load may take."""
@@ -38,15 +65,22 @@ class Ledger:
             # Mapped weights may be larger than RAM; such a model gets all of it.
             least, room = min(needs.ram, total), total - sum(tenant.needs.most_ram for tenant in staying)
             share = self._with_caches_on_gpu(needs, staying)
-            if least > room or not _fits_gpu(needs, staying):
+            floor = min(max(needs.ram, needs.whole_context), total)
+            if floor > room or not _fits_gpu(needs, staying):
                 busy = [tenant for tenant in staying if not tenant.idle]
-                if least <= total - sum(tenant.needs.most_ram for tenant in busy) and _fits_gpu(needs, busy):
-                    self._evict([t for t in staying if least > room or t.needs.gpu == needs.gpu], instance)
+                if floor <= total - sum(tenant.needs.most_ram for tenant in busy) and _fits_gpu(needs, busy):
+                    self._evict([t for t in staying if floor > room or t.needs.gpu == needs.gpu], instance)
                 if time.monotonic() > deadline:
-                    size = format_size(max(least, needs.on_gpu))
+                    size = format_size(max(floor, needs.on_gpu))
                     raise UnavailableError(f"{instance.version} needs {size} of memory, which busy models are using.")
             elif least + _occupied(leaving) <= room and _fits_gpu(share, self.tenants):
-                break
+                # Requests that wait for this very load may hold the memory, so they aren't waited for without end.
+                if least + min(self._overdraft(total), total - least) <= room or not staying:
+                    break
+                if time.monotonic() > deadline:
+                    size = format_size(least)
+                    raise UnavailableError(f"{instance.version} needs {size} of memory, which requests are using.")
+                self._evict(staying, instance)
             elif (old := [t for t in replaced if t.ready]) and (
                 least + _occupied(old) > room or not _fits_gpu(share, [*staying, *old])
             ):
@@ -55,7 +89,7 @@ class Ledger:
                     tenant.made_way = True
                     tenant.retire()
             await asyncio.sleep(_RECHECK_SECONDS)
-        granted = least + (room - least) // 2 if self.shared else room
+        granted = max(floor, least + (room - least) // 2) if self.shared else room
         instance.needs = Needs(least, granted, needs.gpu, share.on_gpu, needs.gpu_size)
         self.tenants.add(instance)
         return granted, room

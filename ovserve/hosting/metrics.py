@@ -2,14 +2,17 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
 
+from aiohttp.web import HTTPClientError
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ovserve.chat.replies import Delta
 from ovserve.errors import OverloadedError, RequestError
+from ovserve.hosting.budget import Budget
 from ovserve.hosting.instance import Instance
 from ovserve.hosting.model import Model
 
@@ -17,14 +20,15 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 _OUTCOMES = (
     ((asyncio.CancelledError, GeneratorExit, ConnectionError), "cancelled"),
     (OverloadedError, "rejected"),
-    (RequestError, "invalid"),
+    ((RequestError, HTTPClientError), "invalid"),
     (BaseException, "failed"),
 )
 
 
 class Metrics:
-    def __init__(self, models: Mapping[str, Model]) -> None:
-        self._models, self._registry = models, CollectorRegistry()
+    def __init__(self, models: Mapping[str, Model], budget: Budget) -> None:
+        self._models, self._budget, self._registry = models, budget, CollectorRegistry()
+        self.unqueued = defaultdict[str, int](int)  # sequences past the places that their request takes in the queue
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
@@ -83,7 +87,8 @@ class Metrics:
         for name, model in self._models.items():
             loaded = {i.version.number: i for i in model.instances if i.loaded_at is not None}
             restarts.add_metric([name], model.restarts)
-            waiting.add_metric([name], max(0, model.sequences - sum(i.worker.status.running for i in loaded.values())))
+            running = sum(instance.worker.status.running for instance in loaded.values())
+            waiting.add_metric([name], max(0, model.sequences + self.unqueued[name] - running))
             for number, instance in loaded.items():
                 for gauge, value in zip(gauges, _readings(instance), strict=True):
                     gauge.add_metric([name, str(number)], value)
@@ -93,6 +98,12 @@ class Metrics:
                     ):
                         gauge.add_metric([name, *labels], value)
         yield from (restarts, waiting, *gauges, *by_replica)
+        for name, meaning, value in (
+            ("request_memory_bytes", "RAM that is set aside for requests and connections", self._budget.used),
+            ("request_memory_limit_bytes", "RAM that they may have", self._budget.capacity),
+            ("requests_waiting_for_memory", "Requests that wait for some", self._budget.waiting),
+        ):
+            yield GaugeMetricFamily(f"ovserve_{name}", meaning, value)
 
 
 _GAUGES = (

@@ -23,12 +23,27 @@ from ovserve.protocols.kserve.rest import MAX_TENSOR_BYTES
 _HEALTH = "grpc.health.v1.Health"
 _PROBES = (f"/{_HEALTH}/", f"/{schema.SERVICE}/ServerLive", f"/{schema.SERVICE}/ServerReady")
 _WATCH_SECONDS = 0.1
+_LEAST_MESSAGE_BYTES, _CALLS_ON_A_CONNECTION = 4 << 20, 1024
 _Health = health_pb2.HealthCheckResponse
 
 
-def build_server(host: ModelHost, access: Access) -> grpc.aio.Server:
+def build_server(host: ModelHost, access: Access, connections: int) -> grpc.aio.Server:
     # With port reuse, a second server would silently take half of the calls.
-    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_TENSOR_BYTES)]
+    options = [
+        ("grpc.so_reuseport", 0),
+        # A message is in memory three times before it can be counted.
+        (
+            "grpc.max_receive_message_length",
+            min(MAX_TENSOR_BYTES, max(_LEAST_MESSAGE_BYTES, host.budget.ceiling // 16)),
+        ),
+        ("grpc.http2.bdp_probe", 0),  # or megabytes of each call would be taken in before it is read
+        ("grpc.http.tarpit", 0),  # it would go on taking in a message for up to a second after its refusal
+        ("grpc.max_allowed_incoming_connections", connections),
+        ("grpc.max_concurrent_streams", _CALLS_ON_A_CONNECTION),
+        ("grpc.server_handshake_timeout_ms", int(host.limits.header_seconds * 1000)),
+        ("grpc.max_connection_idle_ms", int(host.limits.reader_seconds * 1000)),  # a channel reconnects by itself
+        ("grpc.keepalive_time_ms", int(host.limits.keep_alive_seconds * 1000)),
+    ]
     guards = [_KeyGuard(access)] if access.key else []
     server = grpc.aio.server(handlers=[KServeGrpc(host, access).handler()], interceptors=guards, options=options)
     health_pb2_grpc.add_HealthServicer_to_server(_HealthService(host), server)

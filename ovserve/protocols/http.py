@@ -9,6 +9,9 @@ import msgspec
 from aiohttp import web
 
 from ovserve.errors import RequestError
+from ovserve.hosting.budget import Lanes, current_account
+from ovserve.json_text import Data, decode_json
+from ovserve.protocols.connections import connection_of
 from ovserve.protocols.errors import Failure, describe
 from ovserve.request import TOO_DEEP
 
@@ -18,6 +21,8 @@ EVENT_STREAM = "text/event-stream"
 KEEP_ALIVE = b": the prompt is being read\n\n"
 # Less JSON than this is converted sooner than a thread wakes.
 _INLINE_BYTES = 64 << 10
+MAX_BODY_BYTES = 32 << 20
+_LANES = Lanes("json")
 
 
 class Adapter(Protocol):
@@ -26,26 +31,46 @@ class Adapter(Protocol):
     def error_body(self, failure: Failure) -> Json: ...
 
 
-def parse_json(data: bytes | memoryview) -> Json:
+def parse_json(data: Data) -> Json:
     try:
-        return msgspec.json.decode(data, type=Json)
+        body: Json = decode_json(data, Json)
+        return body
     except RecursionError as error:
         raise RequestError(TOO_DEEP) from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"The body must be a JSON object in UTF-8: {error}.") from error
 
 
+async def read_body(request: web.Request, limit: int = MAX_BODY_BYTES) -> bytearray:
+    """It is counted as it arrives, so a client can't hold memory by only announcing a length."""
+    account, connection, body = current_account(), connection_of(request), bytearray()
+    if (request.content_length or 0) > limit:
+        raise web.HTTPRequestEntityTooLarge(limit, request.content_length or 0)
+    with connection.receiving(), account.uploading():
+        while chunk := await connection.receive(request.content):
+            if len(body) + len(chunk) > limit:
+                raise web.HTTPRequestEntityTooLarge(limit, len(body) + len(chunk))
+            await account.reserve(len(chunk))
+            body += chunk
+    return body
+
+
 async def read_json(request: web.Request) -> Json:
-    return parse_json(await request.read())
+    return await read_as(request, lambda body: body)
 
 
-async def read_as(request: web.Request, read: Callable[[Json], T]) -> T:
-    data = await request.read()
-    return await without_blocking(len(data), lambda: read(parse_json(data)))
+async def read_as(request: web.Request, read: Callable[[Json], T], *, default: bytes = b"") -> T:
+    data = await read_body(request)
+    try:
+        return await without_blocking(len(data), lambda: read(parse_json(data or default)))
+    finally:
+        current_account().refund(len(data))
+        data = bytearray()
 
 
 async def without_blocking(size: int, convert: Callable[[], T]) -> T:
-    return convert() if size < _INLINE_BYTES else await asyncio.to_thread(convert)
+    """`convert` is run again if it had to wait for memory."""
+    return await current_account().run(convert, None if size < _INLINE_BYTES else _LANES)
 
 
 def json_response(body: Any, status: int = 200) -> web.Response:
@@ -68,6 +93,7 @@ async def stream_response(
 ) -> web.StreamResponse:
     """An error before the first piece, which may be empty, still gets a status of its own."""
     response = web.StreamResponse(headers={"Content-Type": content_type, "Cache-Control": "no-cache"})
+    current_account().streams = True
     try:
         async with aclosing(pieces):
             async for piece in pieces:

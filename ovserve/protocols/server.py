@@ -1,6 +1,7 @@
 """Listens for REST and gRPC, and stops in good order."""
 
 import asyncio
+import gc
 import logging
 import sys
 from collections.abc import AsyncIterator
@@ -14,11 +15,14 @@ from ovserve.errors import ModelError
 from ovserve.graphs import posix
 from ovserve.hosting.host import ModelHost
 from ovserve.protocols.access import Access
+from ovserve.protocols.connections import Connections, share_connections
 from ovserve.protocols.rest import build_application
+from ovserve.resources import claim_descriptors, free_promptly
 
 logger = logging.getLogger(__name__)
 _LAST_WRITES_SECONDS = 2
 _THREAD_TURN_SECONDS = 0.0005
+_BODY_BUFFER_BYTES = 16 << 10  # twice this is read ahead of a request that waits
 
 
 def _without_request_bytes(record: logging.LogRecord) -> bool:
@@ -46,6 +50,7 @@ async def serving(
 ) -> AsyncIterator[list[str]]:
     """Gives the addresses. The server answers at once, and is ready when its models are."""
     addresses, tls = [], access.tls()
+    for_rest, for_grpc = share_connections(claim_descriptors(), host.budget.ceiling, with_grpc=bool(grpc))
     async with AsyncExitStack() as stack:
         if rest:
             # Cancelling the handler of a client that has left is what cancels its request.
@@ -54,19 +59,21 @@ async def serving(
                 handler_cancellation=True,
                 auto_decompress=False,
                 access_log=None,
+                read_bufsize=_BODY_BUFFER_BYTES,
                 shutdown_timeout=_LAST_WRITES_SECONDS,
             )
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
+            assert runner.server
+            connections = Connections(runner.server, tls, for_rest, host.limits, host.budget)
+            stack.push_async_callback(connections.close)
             for address in rest.addresses:
-                await web.TCPSite(runner, address, rest.port, ssl_context=tls, backlog=1024).start()
-                addresses.append(
-                    f"{'https' if tls else 'http'}://{rest.authority(address, runner.addresses[-1][1])}/v1"
-                )
+                port = await connections.listen(address, rest.port)
+                addresses.append(f"{'https' if tls else 'http'}://{rest.authority(address, port)}/v1")
         if grpc:
             from ovserve.protocols.grpc_server import build_server, listen  # not needed without it, and large
 
-            server = build_server(host, access)
+            server = build_server(host, access, for_grpc)
             for address in grpc.addresses:
                 port = listen(server, grpc.authority(address, grpc.port), access)
                 addresses.append(f"gRPC {grpc.authority(address, port)}")
@@ -84,6 +91,8 @@ async def serve_forever(
     stopping = asyncio.Event()
     # After each of its system calls, the event loop waits this long for a thread that renders a prompt.
     sys.setswitchinterval(_THREAD_TURN_SECONDS)
+    free_promptly()
+    gc.freeze()  # a full collection stops every thread, and need not look at the libraries
     posix.on_termination(asyncio.get_running_loop(), stopping.set)
     async with serving(host, access, rest, grpc) as addresses:
         loading, stopped = asyncio.create_task(host.settled()), asyncio.create_task(stopping.wait())

@@ -1,18 +1,20 @@
 """Tokenizing and detokenizing, as vLLM, llama.cpp and OVMS spell them."""
 
-import asyncio
-
 from aiohttp import web
 from msgspec import Struct
 
+from ovserve.allowance import spend
 from ovserve.chat.model import LoadedModel
 from ovserve.errors import RequestError
 from ovserve.hosting.host import ModelHost
 from ovserve.protocols.errors import Failure
-from ovserve.protocols.http import Json, json_response, read_json
+from ovserve.protocols.http import Json, json_response, read_as, without_blocking
 from ovserve.protocols.openai.routes import error_body
 from ovserve.protocols.openapi import described
 from ovserve.request import Chat, parse
+
+# A text is joined, decoded at up to four bytes a character, and written twice with its escapes.
+_PIECE_BYTES, _TEXT_COPIES = 140, 12
 
 
 class _Tokenize(Struct):
@@ -43,7 +45,7 @@ class TokensAdapter:
 
     @described("Turn a text or a chat into tokens", _Tokenize)
     async def _tokenize(self, request: web.Request) -> web.Response:
-        asked = parse(body := await read_json(request), _Tokenize)
+        body, asked = await read_as(request, lambda body: (body, parse(body, _Tokenize)))
         if other := next((name for name in ("max_length", "pad_to_max_length") if getattr(asked, name)), None):
             raise RequestError(f"`{other}` is not supported.", other)
         text = next((text for text in (asked.prompt, asked.content, asked.text) if text is not None), None)
@@ -55,14 +57,20 @@ class TokensAdapter:
             return encode(text) if isinstance(text, str) else list(map(encode, text))
 
         async with self._host.use(asked.model, "generation") as lease:
-            tokens = await asyncio.to_thread(tokenize, lease.instance.text)
-        return json_response(
-            {"tokens": tokens, "count": len(tokens), "max_model_len": lease.instance.worker.context_length}
-        )
+            tokens = await lease.read(tokenize)
+        reply = {"tokens": tokens, "count": len(tokens), "max_model_len": lease.instance.worker.context_length}
+        return await without_blocking(len(tokens), lambda: json_response(reply))
 
     @described("Turn tokens into text", _Detokenize)
     async def _detokenize(self, request: web.Request) -> web.Response:
-        asked = parse(await read_json(request), _Detokenize)
+        asked = await read_as(request, lambda body: parse(body, _Detokenize))
+
+        def detokenize(model: LoadedModel) -> str:
+            model.tokenizer.check(asked.tokens, "tokens")
+            size = sum(len(model.tokenizer.spelling(token)) for token in asked.tokens)
+            spend(len(asked.tokens) * _PIECE_BYTES + size * _TEXT_COPIES)
+            return model.tokenizer.decode(asked.tokens)
+
         async with self._host.use(asked.model, "generation") as lease:
-            text = await asyncio.to_thread(lease.instance.text.tokenizer.decode, asked.tokens)
+            text = await lease.read(detokenize)
         return json_response({"prompt": text, "content": text})

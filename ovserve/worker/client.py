@@ -21,11 +21,12 @@ from ovserve.request import Options
 from ovserve.settings import Settings
 from ovserve.tensors import Signature, Tensor
 from ovserve.worker import messages
-from ovserve.worker.messages import Abort, Call, Failed, Heartbeat, Load, Loaded, Open, Opened, Result, Submit, Token
+from ovserve.worker.messages import Call, Failed, Heartbeat, Load, Loaded, Open, Opened, Result, Submit, Token
+from ovserve.worker.outbox import Outbox
 from ovserve.worker.watchdog import held_memory, watch_load
 
 _COMMAND = [sys.executable, "-P", "-m", "ovserve.worker"]
-_READ_BUFFER_BYTES = 16 << 20
+_READ_BUFFER_BYTES = 1 << 20
 # A long step leaves Python free to send heartbeats, so silence needs less patience.
 _SILENCE_SECONDS, _CHECK_SECONDS = 20, 0.25
 
@@ -43,7 +44,8 @@ class ProcessWorker:
         self._numbers, self._receivers = itertools.count(), dict[int, Callable[[Any], None]]()
         self._replies: asyncio.Queue[Any] = asyncio.Queue()
         self._silence, self._verdict = 0.0, ""
-        self._last_prompt: Prompt | None = None
+        assert process.stdin
+        self._outbox = Outbox(process.stdin)
         self._monitor: asyncio.Task[None] | None = None
         self.ended = asyncio.create_task(self._read())  # its result says how
 
@@ -62,27 +64,18 @@ class ProcessWorker:
         return 0
 
     async def open(self, version: Version, settings: Settings, ram: int) -> Opened:
-        return await self._ask(Open(version, settings, ram, *log_settings()))
+        """Hashing, adopting an export and reading a model happen now, and may take what the machine has."""
+        return await self._ask_watched(Open(version, settings, ram, *log_settings()), sys.maxsize)
 
     async def load(self, ram: int, limit: int, on_gpu: int = 0) -> Loaded:
         """It plans for `ram` and for that much of a card, and is stopped if it passes `limit`."""
-        watchdog = asyncio.create_task(watch_load(self.pid, limit, self._hang_seconds))
-        watchdog.add_done_callback(lambda task: None if task.cancelled() else self.close())
-        try:
-            loaded: Loaded = await self._ask(Load(ram, on_gpu))
-        except ModelError:
-            if watchdog.done() and (verdict := watchdog.result()):
-                raise verdict from None
-            raise
-        finally:
-            watchdog.cancel()
+        loaded: Loaded = await self._ask_watched(Load(ram, on_gpu), limit)
         self.context_length, self.lacks, self.signature = loaded.context_length, loaded.lacks, loaded.signature
         self._monitor = asyncio.create_task(self._watch_for_hang())
         return loaded
 
     def submit(self, prompt: Prompt, options: Options, index: int, deliver: Deliver) -> Cancel:
-        again, self._last_prompt = prompt is self._last_prompt, prompt
-        return self._begin(Submit(next(self._numbers), None if again else prompt, options, index), deliver)
+        return self._begin(Submit(next(self._numbers), prompt, options, index), deliver)
 
     async def call(self, inputs: Mapping[str, Tensor]) -> Tensors:
         assert self.signature
@@ -103,8 +96,20 @@ class ProcessWorker:
             with suppress(ProcessLookupError):
                 self.process.kill()
 
+    async def _ask_watched(self, order: Struct, limit: int) -> Any:
+        watchdog = asyncio.create_task(watch_load(self.pid, limit, self._hang_seconds))
+        watchdog.add_done_callback(lambda task: None if task.cancelled() else self.close())
+        try:
+            return await self._ask(order)
+        except ModelError:
+            if watchdog.done() and (verdict := watchdog.result()):
+                raise verdict from None
+            raise
+        finally:
+            watchdog.cancel()
+
     async def _ask(self, order: Struct) -> Any:
-        self._send(order)
+        self._outbox.send(order)
         if (reply := await self._replies.get()) is None:
             raise ModelError(f"The worker {await asyncio.shield(self.ended)} while loading.")
         if isinstance(reply, messages.Refused):
@@ -115,19 +120,14 @@ class ProcessWorker:
         if self.ended.done():
             raise EngineError("The model's worker has ended.")
         number = request.id
-        self._send(request)
+        self._outbox.send(request)
         self._receivers[number] = deliver
 
         def cancel() -> None:
             if self._receivers.pop(number, None):
-                self._send(Abort(number))
+                self._outbox.abort(number)
 
         return cancel
-
-    def _send(self, message: Struct) -> None:
-        assert self.process.stdin
-        if not self.process.stdin.is_closing():
-            self.process.stdin.write(messages.encode(message))
 
     async def _read(self) -> str:
         incoming = self.process.stdout
@@ -137,6 +137,7 @@ class ProcessWorker:
                 self._receive(messages.decode(await incoming.readexactly(size)))
         if self._monitor:
             self._monitor.cancel()
+        self._outbox.close()
         status = await self.process.wait()
         self.close()  # what it started
         self._group = None  # whose number may be given to another

@@ -63,11 +63,17 @@ class Refused(_Message):
     damaged: bool = False
 
 
+class Pixels(_Message):
+    """Of one of the images of the next `Submit`, so that no message holds them all."""
+
+    data: bytes
+
+
 class Submit(_Message):
     """Answered by each `Token`, or `Failed`."""
 
     id: int
-    prompt: Prompt | None  # none for the same as the last, which may hold large images
+    prompt: Prompt | None  # none for the same as the last, unless an `Abort` has come since
     options: Options
     index: int
 
@@ -104,9 +110,11 @@ class Heartbeat(_Message):
     status: Status
 
 
+_ToWorker = Open | Load | Pixels | Submit | Call | Abort
+_ToServer = Started | Opened | Loaded | Refused | Token | Result | Failed | Heartbeat
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=str)
 _DECODER = msgspec.msgpack.Decoder(
-    Started | Open | Opened | Load | Loaded | Refused | Submit | Call | Abort | Token | Result | Failed | Heartbeat,
+    _ToWorker | _ToServer,
     dec_hook=lambda kind, text: kind(text),
 )
 

@@ -6,15 +6,18 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import IO, Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ovserve.backends.backend import Tensors
 from ovserve.backends.opening import open_backend
 from ovserve.engine.events import Event, Prompt, Sampled
+from ovserve.engine.status import StepClock
 from ovserve.errors import DamagedError, ModelError, RequestError
+from ovserve.graphs.posix import trim_heap
 from ovserve.logs import start_logging
 from ovserve.worker import messages
 from ovserve.worker.messages import Abort, Call, Failed, Heartbeat, Loaded, Opened, Refused, Result, Submit, Token
@@ -29,6 +32,8 @@ class Service:
         self._cancels: dict[int, Callable[[], object]] = {}
         self._engine: Any = None
         self._prompt: Prompt | None = None
+        self._pixels: list[bytes] = []
+        self._clock = StepClock()  # for the thread that listens, which hands requests to the engine
 
     def run(self) -> None:
         self._send(messages.Started(os.getpid()))
@@ -37,8 +42,14 @@ class Service:
             self._send(self._load())
         except (ModelError, OSError) as error:
             return self._send(Refused(str(error), isinstance(error, DamagedError)))
+        worked = False
         while not (status := self._engine.status()).faulted:
-            self._send(Heartbeat(status))
+            self._send(Heartbeat(structs.replace(status, step_seconds=max(status.step_seconds, self._clock.seconds))))
+            if status.running or status.waiting:
+                worked = True
+            elif worked:
+                worked = False
+                trim_heap()
             with suppress(queue.Empty):
                 self._orders.get(timeout=HEARTBEAT_SECONDS)
         return None
@@ -57,13 +68,20 @@ class Service:
     def _listen(self) -> None:
         try:
             while size := int.from_bytes(self._incoming.read(messages.HEADER_BYTES)):
-                self._obey(messages.decode(self._incoming.read(size)))
+                with self._clock.step():
+                    self._obey(messages.decode(self._incoming.read(size)))
         finally:
             os._exit(0)
 
     def _obey(self, message: Any) -> None:
         match message:
+            case messages.Pixels(data):
+                self._pixels.append(data)
             case Submit(number, prompt, options, index):
+                if prompt and self._pixels:
+                    images = zip(prompt.images, self._pixels, strict=True)
+                    prompt = replace(prompt, images=tuple(replace(image, pixels=data) for image, data in images))
+                    self._pixels = []
                 self._prompt = prompt or self._prompt
                 self._cancels[number] = self._engine.submit(
                     self._prompt, options, index, partial(self._deliver, number)
@@ -73,6 +91,7 @@ class Service:
                 self._cancels[number] = future.cancel
                 future.add_done_callback(partial(self._answer, number))
             case Abort(number):
+                self._prompt = None
                 if cancel := self._cancels.pop(number, None):
                     cancel()
             case _:

@@ -83,7 +83,7 @@ PAST_THE_LIMITS = {
     "at most 8 MiB": {"tools": [tool(**REFERRING)], "tool_choice": "required"},
     "<= 64": {"stop": ["a"] * 65},
     "<= 128": {"n": 129},
-    "tokens, but the context holds 512": {"messages": user("word " * 600)},
+    "maximum context length is 512 tokens": {"messages": user("word " * 600)},
     "at least": {"messages": user("word " * 6_000_000)},
     "33554432": {"messages": user("a" * (32 << 20))},
 }

@@ -114,7 +114,7 @@ def test_loading_stays_within_the_plan(smol_fp16):
 
 
 def test_a_model_that_doesnt_fit_is_a_503_with_the_numbers(repository, toy):
-    with served("--repo", repository.root, "--memory-limit", "190MiB") as client:
-        with pytest.raises(openai.InternalServerError, match=r"needs \d+ MiB.*has 190 MiB") as caught:
+    with served("--repo", repository.root, "--memory-limit", "320MiB") as client:
+        with pytest.raises(openai.InternalServerError, match=r"needs \d+ MiB.*has 184 MiB") as caught:
             client.chat.completions.create(model="toy", messages=user("Hi"))
         assert caught.value.status_code == 503

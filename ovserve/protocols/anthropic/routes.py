@@ -1,6 +1,5 @@
 """Anthropic's routes."""
 
-import asyncio
 import uuid
 from collections.abc import AsyncGenerator
 
@@ -41,16 +40,14 @@ class AnthropicAdapter:
         return [web.post("/v1/messages", self._create), web.post("/v1/messages/count_tokens", self._count)]
 
     def error_body(self, failure: Failure) -> Json:
-        # Claude Code shortens a chat when it reads these words.
-        prefix = "prompt is too long. " if failure.code == "context_length_exceeded" else ""
-        error = {"type": _ERRORS.get(failure.status, "invalid_request_error"), "message": prefix + failure.message}
+        error = {"type": _ERRORS.get(failure.status, "invalid_request_error"), "message": failure.message}
         return {"type": "error", "error": error}
 
     @described("Count a chat's tokens", requests.Body)
     async def _count(self, request: web.Request) -> web.Response:
         asked = await read_as(request, requests.read)
         async with self._host.use(asked.model, "generation") as lease:
-            prompt = await asyncio.to_thread(lease.instance.text.prompt, asked.chat)
+            prompt = await lease.read(lambda model: model.prompt(asked.chat))
         return json_response({"input_tokens": len(prompt.tokens)})
 
     @described("Create a message", requests.Body)

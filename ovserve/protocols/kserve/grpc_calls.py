@@ -1,21 +1,24 @@
 """KServe v2 over gRPC. grpcio cancels a call at its deadline or its client's wish, and that reaches the engine."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+import traceback
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 from urllib.parse import unquote
 
 import grpc
 
-from ovserve.errors import UnknownModelError
+from ovserve.errors import OverloadedError, UnknownModelError
+from ovserve.hosting.budget import current_account
 from ovserve.hosting.host import ModelHost
 from ovserve.protocols.access import Access
 from ovserve.protocols.errors import describe
-from ovserve.protocols.http import Json
+from ovserve.protocols.http import Json, without_blocking
 from ovserve.protocols.kserve import schema
+from ovserve.protocols.kserve.grpc_intake import Intake, parse_message
 from ovserve.protocols.kserve.grpc_tensors import read_inference, read_parameters, write_answer
-from ovserve.protocols.kserve.service import KServe, reference
+from ovserve.protocols.kserve.service import Inference, KServe, reference
 
 _Code = grpc.StatusCode
 _CODES = {
@@ -23,11 +26,15 @@ _CODES = {
     401: _Code.UNAUTHENTICATED,
     403: _Code.PERMISSION_DENIED,
     404: _Code.NOT_FOUND,
+    408: _Code.DEADLINE_EXCEEDED,
+    413: _Code.RESOURCE_EXHAUSTED,
     429: _Code.RESOURCE_EXHAUSTED,
     503: _Code.UNAVAILABLE,
 }
 # A stream's further requests stay unread, so its client feels the pressure.
 _REQUESTS_IN_A_STREAM = 256
+_SLOWEST_BYTES_A_SECOND = 1 << 20
+_InferRequest = schema.message_type("ModelInferRequest")
 _StreamResponse = schema.message_type(f"{schema.STREAM}Response")
 
 
@@ -36,13 +43,12 @@ class KServeGrpc:
 
     def __init__(self, host: ModelHost, access: Access) -> None:
         self._host, self._access, self._service = host, access, KServe(host)
+        self._intake = Intake(host)
 
     def handler(self) -> grpc.GenericRpcHandler:
-        handlers = {call: _unary(call, getattr(self, call)) for call in schema.CALLS}
+        handlers = {call: self._unary(call, getattr(self, call)) for call in schema.CALLS}
         handlers[schema.STREAM] = grpc.stream_stream_rpc_method_handler(
-            self.ModelStreamInfer,
-            schema.message_type("ModelInferRequest").FromString,
-            _StreamResponse.SerializeToString,
+            self.ModelStreamInfer, None, _StreamResponse.SerializeToString
         )
         return grpc.method_handlers_generic_handler(schema.SERVICE, handlers)
 
@@ -68,22 +74,25 @@ class KServeGrpc:
         return {"config": await self._service.model_config(reference(request.name, request.version))}
 
     async def ModelInfer(self, request: Any, _context: Any) -> Json:
-        return write_answer(request.id, await self._service.infer(read_inference(request)))
+        answer = await self._service.infer(await _read(request))
+        # It is copied into a message, out of that, and into gRPC's buffers.
+        await current_account().reserve(3 * sum(len(tensor.data) for tensor in answer.outputs.values()))
+        return write_answer(request.id, answer)
 
     async def RepositoryIndex(self, request: Any, _context: Any) -> Json:
         return {"models": await self._service.index(only_ready=request.ready)}
 
     async def RepositoryModelLoad(self, request: Any, context: Any) -> Json:
-        self._access.check_operator(_peer_address(context))
+        self._access.check_operator(_peer_address(context), dict(context.invocation_metadata()))
         await self._service.load(request.model_name, read_parameters(request.parameters))
         return {}
 
     async def RepositoryModelUnload(self, request: Any, context: Any) -> Json:
-        self._access.check_operator(_peer_address(context))
+        self._access.check_operator(_peer_address(context), dict(context.invocation_metadata()))
         await self._service.unload(request.model_name)
         return {}
 
-    async def ModelStreamInfer(self, requests: AsyncIterator[Any], context: Any) -> None:
+    async def ModelStreamInfer(self, _requests: Any, context: Any) -> None:
         """Its requests run side by side, and one's failure is a message that leaves the stream open."""
         writing, room, stream = asyncio.Lock(), asyncio.Semaphore(_REQUESTS_IN_A_STREAM), asyncio.current_task()
 
@@ -92,11 +101,17 @@ class KServeGrpc:
             async with writing:
                 await context.write(_StreamResponse(error_message=error, infer_response=response))
 
-        async def run(request: Any) -> None:
+        async def run(data: list[Any], counted: asyncio.Event) -> None:
+            request = _InferRequest()
             try:
-                async with aclosing(self._service.answers(read_inference(request), may_stream=True)) as answers:
-                    async for answer in answers:
-                        await write(write_answer(request.id, answer), final=answer.final)
+                with self._host.budget.separate_account():
+                    try:
+                        request = await parse_message(_InferRequest, data.pop())
+                    finally:
+                        counted.set()
+                    async with aclosing(self._service.answers(await _read(request), may_stream=True)) as answers:
+                        async for answer in answers:
+                            await write(write_answer(request.id, answer), final=answer.final)
             except (asyncio.CancelledError, grpc.aio.BaseError, asyncio.InvalidStateError):
                 if stream:  # the client has left, or has stopped reading
                     stream.cancel()
@@ -105,10 +120,39 @@ class KServeGrpc:
             finally:
                 room.release()
 
-        async with asyncio.TaskGroup() as running:
-            async for request in requests:
-                await room.acquire()
-                running.create_task(run(request))
+        try:
+            async with asyncio.TaskGroup() as running:
+                while await room.acquire() and (data := [await self._intake.receive(context)]) != [None]:
+                    running.create_task(run(data, counted := asyncio.Event()))
+                    await counted.wait()
+        except* OverloadedError as errors:
+            refusal = errors.exceptions[0]
+        else:
+            return
+        await abort(context, refusal)
+
+    def _unary(self, call: str, method: Callable[[Any, Any], Awaitable[Json]]) -> grpc.RpcMethodHandler:
+        """On the wire it is the same as a stream of one message, and this way gRPC doesn't read it unasked."""
+        request_type, response_type = (schema.message_type(call + side) for side in ("Request", "Response"))
+
+        async def handle(_requests: Any, context: Any) -> None:
+            with self._host.budget.separate_account() as account:
+                try:
+                    request = await parse_message(request_type, await self._intake.receive(context))
+                    response = response_type(**await method(request, context))
+                except grpc.aio.BaseError:
+                    raise
+                except Exception as error:
+                    # gRPC keeps the error in a cycle, and its frames would keep the message.
+                    request = None
+                    traceback.clear_frames(error.__traceback__)
+                    return await abort(context, error)
+                del request
+                account.settle()
+                async with asyncio.timeout(self._host.limits.reader_seconds + account.used / _SLOWEST_BYTES_A_SECOND):
+                    return await context.write(response)
+
+        return grpc.stream_stream_rpc_method_handler(handle, None, response_type.SerializeToString)
 
 
 async def abort(context: Any, error: Exception) -> None:
@@ -116,16 +160,8 @@ async def abort(context: Any, error: Exception) -> None:
     await context.abort(_CODES.get(failure.status, _Code.INTERNAL), failure.message)
 
 
-def _unary(call: str, method: Callable[[Any, Any], Awaitable[Json]]) -> grpc.RpcMethodHandler:
-    request_type, response_type = (schema.message_type(call + side) for side in ("Request", "Response"))
-
-    async def handle(request: Any, context: Any) -> Any:
-        try:
-            return response_type(**await method(request, context))
-        except Exception as error:
-            return await abort(context, error)
-
-    return grpc.unary_unary_rpc_method_handler(handle, request_type.FromString, response_type.SerializeToString)
+async def _read(request: Any) -> Inference:
+    return await without_blocking(current_account().used // 8, lambda: read_inference(request))
 
 
 def _peer_address(context: Any) -> str:

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from ovserve.allowance import spend
 from ovserve.errors import RequestError
 from ovserve.protocols.kserve.service import Answer, Inference, reference
-from ovserve.tensors import Tensor
+from ovserve.tensors import TEXT, Tensor, dtype_of
+
+_PIECE_VALUES = 32 << 10
 
 
 def read_inference(request: Any) -> Inference:
@@ -20,13 +23,26 @@ def read_inference(request: Any) -> Inference:
         if raw:
             inputs[entry.name] = Tensor(entry.datatype, tuple(entry.shape), raw[index])
         else:
-            values = [value for _, contents in entry.contents.ListFields() for value in contents]
-            inputs[entry.name] = Tensor.of_values(entry.name, entry.datatype, tuple(entry.shape), values)
+            inputs[entry.name] = Tensor(entry.datatype, tuple(entry.shape), _read_contents(entry))
     for output in request.outputs:
         if other := next(iter(output.parameters), None):
             raise RequestError(f"`{other}` is not supported for an output.", "outputs")
     name, outputs = reference(request.model_name, request.model_version), tuple(entry.name for entry in request.outputs)
     return Inference(name, inputs, read_parameters(request.parameters), outputs)
+
+
+def _read_contents(entry: Any) -> bytes:
+    """A piece at a time, as numbers take tens of times more as Python's objects."""
+    pieces = []
+    for field, contents in entry.contents.ListFields():
+        if (field.type == field.TYPE_BYTES) != (entry.datatype == TEXT):
+            raise RequestError(f"The data of `{entry.name}` must be an array of {entry.datatype} values.", "inputs")
+        spend(0 if entry.datatype == TEXT else 2 * len(contents) * dtype_of(entry.datatype).itemsize)
+        for start in range(0, len(contents), _PIECE_VALUES):
+            pieces.append(
+                Tensor.of_values(entry.name, entry.datatype, (), contents[start : start + _PIECE_VALUES]).data
+            )
+    return b"".join(pieces)
 
 
 def read_parameters(parameters: Any) -> dict[str, Any]:

@@ -4,10 +4,11 @@ from collections.abc import AsyncGenerator
 
 from aiohttp import web
 
+from ovserve.hosting.budget import current_account
 from ovserve.hosting.host import ModelHost
 from ovserve.protocols.access import Access
 from ovserve.protocols.errors import Failure
-from ovserve.protocols.http import Json, event, json_response, parse_json, read_json, stream_response, without_blocking
+from ovserve.protocols.http import Json, event, json_response, read_as, read_body, stream_response, without_blocking
 from ovserve.protocols.kserve import text
 from ovserve.protocols.kserve.rest_tensors import HEADER_LENGTH, Body, Exchange
 from ovserve.protocols.kserve.service import KServe, reference
@@ -74,45 +75,42 @@ class KServeRest:
 
     @described("List every version")
     async def _index(self, request: web.Request) -> web.Response:
-        body = parse_json(await request.read() or b"{}")
+        body = await read_as(request, dict, default=b"{}")
         return json_response(await self._service.index(only_ready=bool(body.get("ready"))))
 
     @described("Load a model")
     async def _load(self, request: web.Request) -> web.Response:
-        self._access.check_operator(request.remote)
-        parameters = parse(parse_json(await request.read() or b"{}").get("parameters") or {}, Json)
+        self._access.check_operator(request.remote, request.headers)
+        parameters = await read_as(request, lambda body: parse(body.get("parameters") or {}, Json), default=b"{}")
         await self._service.load(request.match_info["name"], parameters)
         return json_response({})
 
     @described("Unload a model")
     async def _unload(self, request: web.Request) -> web.Response:
-        self._access.check_operator(request.remote)
+        self._access.check_operator(request.remote, request.headers)
         await self._service.unload(request.match_info["name"])
         return json_response({})
 
     @described("Run a model on tensors", Body)
     async def _infer(self, request: web.Request) -> web.Response:
-        data, length = await request.clone(client_max_size=MAX_TENSOR_BYTES).read(), request.headers.get(HEADER_LENGTH)
-        exchange = await without_blocking(
-            0 if length else len(data), lambda: Exchange.read(_reference(request), data, length)
-        )
+        exchange = await _read_exchange(request)
         answer = await self._service.infer(exchange.inference)
-        size = 0 if length else sum(len(tensor.data) for tensor in answer.outputs.values())
-        header, blobs = await without_blocking(size, lambda: exchange.write(answer))
-        if not blobs:
-            return web.Response(body=header, content_type="application/json")
-        return web.Response(body=b"".join([header, *blobs]), headers={HEADER_LENGTH: str(len(header))})
+        size = sum(len(tensor.data) for tensor in answer.outputs.values())
+        body, length = await without_blocking(size, lambda: exchange.write(answer))
+        if length is None:
+            return web.Response(body=body, content_type="application/json")
+        return web.Response(body=body, headers={HEADER_LENGTH: str(length)})
 
     @described("Continue a text or a chat", Options, text.Fields)
     async def _generate(self, request: web.Request) -> web.Response:
-        asked = text.read(body := await read_json(request))
+        body, asked = await read_as(request, lambda body: (body, text.read(body)))
         async with self._host.generate(_reference(request), asked.prepare) as run:
             completion = await run.completion()
         return json_response(_generated(body, run.version, asked.whole(completion)))
 
     @described("Continue a text or a chat, as a stream", Options, text.Fields)
     async def _generate_stream(self, request: web.Request) -> web.StreamResponse:
-        asked = text.read(body := await read_json(request))
+        body, asked = await read_as(request, lambda body: (body, text.read(body)))
 
         async def events() -> AsyncGenerator[bytes]:
             async with self._host.generate(_reference(request), asked.prepare) as run:
@@ -121,6 +119,13 @@ class KServeRest:
                     yield event(_generated(body, run.version, part))
 
         return await stream_response(request, events(), lambda failure: event(self.error_body(failure)))
+
+
+async def _read_exchange(request: web.Request) -> Exchange:
+    data, length = await read_body(request, MAX_TENSOR_BYTES), request.headers.get(HEADER_LENGTH)
+    exchange = await without_blocking(len(data), lambda: Exchange.read(_reference(request), data, length))
+    current_account().refund(len(data))
+    return exchange
 
 
 def _reference(request: web.Request) -> str:

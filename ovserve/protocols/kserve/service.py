@@ -1,22 +1,28 @@
 """KServe's calls, apart from how REST and gRPC carry them."""
 
+import math
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from importlib import metadata
+from itertools import islice
 from typing import Any
 
+from ovserve.allowance import spend
 from ovserve.backends.backend import Tensors
 from ovserve.errors import RequestError
+from ovserve.hosting.budget import current_account
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.lease import Lease
+from ovserve.json_text import MAX_VALUES
 from ovserve.protocols.errors import describe
-from ovserve.protocols.http import Json
+from ovserve.protocols.http import MAX_BODY_BYTES, Json, without_blocking
 from ovserve.protocols.kserve import text
 from ovserve.repository.layouts import Version
-from ovserve.tensors import Signature
+from ovserve.tensors import TEXT, Signature
 
 _REASONS = {"sleeping": "loads on demand", "unloaded": "unloaded"}
+_MOST_AXES, _MOST_TEXT_ELEMENTS = 32, 10_000
 
 
 @dataclass(frozen=True)
@@ -121,8 +127,8 @@ class KServe:
 
     async def answers(self, inference: Inference, *, may_stream: bool) -> AsyncGenerator[Answer]:
         """One, unless an LLM is asked to stream."""
-        for name, tensor in inference.inputs.items():
-            tensor.check(name)
+        size = sum(len(tensor.data) for tensor in inference.inputs.values() if tensor.datatype == TEXT)
+        await without_blocking(size, lambda: _check(inference.inputs))
         async with self.host.use(inference.reference) as lease:
             known = [port.name for port in _signature(lease).outputs]
             if unknown := [name for name in inference.outputs if name not in known]:
@@ -134,7 +140,8 @@ class KServe:
             if lease.instance.task != "generation":
                 whole = answer(await lease.call(inference.inputs))
             else:
-                request = text.from_tensors(inference.inputs, inference.parameters)
+                request = await without_blocking(size, lambda: _read_text(inference))
+                current_account().streams = request.stream and may_stream
                 async with lease.generate(request.prepare) as run:
                     if request.stream and may_stream:
                         async for part in request.parts(run.deltas):
@@ -142,6 +149,25 @@ class KServe:
                         return
                     whole = answer(text.to_tensors(request.whole(await run.completion())))
         yield whole
+
+
+def _check(inputs: Tensors) -> None:
+    for name, tensor in inputs.items():
+        if len(tensor.shape) > _MOST_AXES:
+            raise RequestError(f"`{name}` may have at most {_MOST_AXES} axes.", "inputs")
+        if tensor.datatype == TEXT and next(islice(tensor.items(), MAX_VALUES, None), None) is not None:
+            raise RequestError(f"`{name}` may have at most {MAX_VALUES:,} texts.", "inputs")
+        tensor.check(name)
+
+
+def _read_text(inference: Inference) -> text.TextRequest:
+    tensors = inference.inputs.values()
+    size = sum(len(tensor.data) for tensor in tensors)
+    if size > MAX_BODY_BYTES or sum(math.prod(tensor.shape) for tensor in tensors) > _MOST_TEXT_ELEMENTS:
+        limits = f"{MAX_BODY_BYTES >> 20} MiB and {_MOST_TEXT_ELEMENTS:,} elements"
+        raise RequestError(f"The inputs of a language model may have {limits}.", "inputs")
+    spend(size * 5)  # a text may be four times as wide as its UTF-8
+    return text.from_tensors(inference.inputs, inference.parameters)
 
 
 def _signature(lease: Lease) -> Signature:

@@ -3,13 +3,14 @@
 import base64
 from typing import Annotated, Any, Literal
 
+import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
 from ovserve.backends.encoder_calls import embedding_inputs, rerank_inputs
 from ovserve.errors import RequestError
 from ovserve.hosting.host import ModelHost
-from ovserve.protocols.http import Json
+from ovserve.protocols.http import Json, without_blocking
 from ovserve.request import parse
 
 _Count = Annotated[int, Meta(ge=1, le=2**31)]
@@ -46,10 +47,11 @@ async def embed(host: ModelHost, body: Json) -> Json:
         outputs = await lease.call(embedding_inputs(texts, request.truncate, request.dimensions))
     write = _base64 if request.encoding_format == "base64" else _floats
     vectors, tokens = outputs["embedding"].array(), sum(outputs["num_input_tokens"].values())
+    written = await without_blocking(vectors.nbytes, lambda: list(map(write, vectors)))
     return {
         "object": "list",
         "model": request.model or lease.version.name,
-        "data": [{"object": "embedding", "index": n, "embedding": write(vector)} for n, vector in enumerate(vectors)],
+        "data": [{"object": "embedding", "index": n, "embedding": vector} for n, vector in enumerate(written)],
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
 
@@ -70,7 +72,8 @@ async def rerank(host: ModelHost, body: Json) -> Json:
 
 
 def _floats(vector: np.ndarray) -> object:
-    return vector.tolist()
+    """As text already, so that the whole reply is only joined on the event loop."""
+    return msgspec.Raw(msgspec.json.encode(vector.tolist()))
 
 
 def _base64(vector: np.ndarray) -> object:

@@ -1,0 +1,78 @@
+"""Keeps the server and its workers, together, within the memory limit."""
+
+import asyncio
+import gc
+import logging
+import math
+import time
+from collections import deque
+
+from ovserve.errors import format_size
+from ovserve.graphs import posix
+from ovserve.hosting.budget import Budget
+from ovserve.hosting.instance import Instance
+from ovserve.hosting.ledger import Ledger
+from ovserve.resources import own_memory
+
+logger = logging.getLogger(__name__)
+_CHECK_SECONDS, _SIZES_KEPT = 0.1, 600
+_TRIM_BYTES = 16 << 20
+_COLLECT_SECONDS, _SETTLING_SECONDS = 1, 2.5
+
+
+class MemoryKeeper:
+    """Requests get what the models and the server itself leave."""
+
+    def __init__(self, ledger: Ledger, budget: Budget) -> None:
+        self._ledger, self._budget = ledger, budget
+        self._sizes = deque[int](maxlen=_SIZES_KEPT)  # so that a passing peak makes no request seem impossible
+        self._unclaimed = 0  # by workers
+        self._ended: set[Instance] = set()
+
+    async def keep(self) -> None:
+        released, size, collected_at, stirred_at = 0, own_memory(), 0.0, -math.inf
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            now = time.monotonic()
+            if self._budget.released - released > _TRIM_BYTES or own_memory() > size + _TRIM_BYTES:
+                released, stirred_at = self._budget.released, now
+            if now - stirred_at < _SETTLING_SECONDS:
+                if now - collected_at > _COLLECT_SECONDS:
+                    gc.collect()  # an error's traceback can keep a whole request in a cycle
+                    collected_at = now
+                await asyncio.to_thread(posix.trim_heap)
+                size = own_memory()
+            self.check()
+
+    def uncounted(self) -> tuple[int, int]:
+        """What this process holds now that no request accounts for, and what is left of the budget beside that."""
+        size = self._apart_from_requests(own_memory())
+        return size, self._unclaimed - size - self._budget.used
+
+    def _apart_from_requests(self, own: int) -> int:
+        """Tokenizers and caches stay when requests have gone. Estimates of requests err high, hence the floor."""
+        return max(min(own, min(self._sizes, default=own)), own - self._budget.used)
+
+    def check(self) -> None:
+        ledger, used, own = self._ledger, self._budget.used, own_memory()
+        held = {tenant: tenant.worker.held for tenant in ledger.tenants}
+        ledger.server = self._apart_from_requests(own)
+        self._sizes.append(ledger.server)
+        whole = ledger.whole(own + sum(held.values()))
+        left, floor = whole - ledger.server, ledger.reserve(whole) // 2
+        taken = {tenant: max(tenant.needs.most_ram, size - used) for tenant, size in held.items()}
+        settled = sum(t.needs.ram if t.loaded_at is None else size for t, size in taken.items() if not t.retired)
+        self._unclaimed = whole - sum(taken.values())
+        self._budget.resize(max(floor, left - sum(taken.values())), max(floor, whole - min(self._sizes) - settled))
+        self._ended &= held.keys()
+        if own + sum(held.values()) > whole - ledger.last_resort(whole) and not self._ended:
+            self._end_the_greediest(held, used)
+
+    def _end_the_greediest(self, held: dict[Instance, int], used: int) -> None:
+        """No estimate covers everything, such as a graph whose tensors grow with a value in its input."""
+        over = {t: size - t.needs.most_ram for t, size in held.items() if t.loaded_at is not None}
+        if over and over[worst := max(over, key=over.__getitem__)] > used // 2:
+            sizes = format_size(held[worst]), format_size(worst.needs.most_ram)
+            logger.error("Memory has run out, and %s holds %s where it was granted %s.", worst.version, *sizes)
+            self._ended.add(worst)
+            worst.worker.close()
