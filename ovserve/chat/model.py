@@ -30,13 +30,7 @@ class LoadedModel:
         try:
             text = read_record(folder / MANIFEST, TextSettings)
             self._sampling, self._config = text.sampling, read_record(folder / CONFIG, dict)
-            self._preprocessor = Preprocessor(
-                folder,
-                text,
-                self._config,
-                settings,
-                engine if "engine" in Preprocessor.__init__.__annotations__ else engine.context_length,
-            )  # TEMP
+            self._preprocessor = Preprocessor(folder, text, self._config, settings, engine)
             self.tokenizer, template = self._preprocessor.tokenizer, self._preprocessor.template
             self._constraints = Constraints(self.tokenizer, template.call_form if template else "json", engine.lacks)
             self._infill = Infill(self.tokenizer)

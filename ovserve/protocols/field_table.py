@@ -105,6 +105,7 @@ _GROUPS: list[tuple[str, Fate]] = [
     ("store background_options storage_routing resumption", Harmless()),
     # What only a provider's own servers can do
     ("modalities", Refused((["text"],))),
+    ("width height steps", Refused(advice="no model here draws images")),
     ("audio image_config web_search_options plugins mcp_servers moderation safeguards", Refused()),
     ("kv_transfer_params ec_transfer_params", Refused(advice="see `ovserve cluster`")),
     ("max_tool_calls stop_server_tools_when deferred_tools image", Harmless()),
@@ -127,6 +128,7 @@ _GROUPS: list[tuple[str, Fate]] = [
     ("cache_control prompt_cache_key prompt_cache_options prompt_cache_retention n_cache_reuse id_slot", Harmless()),
     ("prediction draft_num_predict num_assistant_tokens assistant_confidence_threshold max_ngram_size", Harmless()),
     ("num_ctx num_batch num_gpu main_gpu num_thread use_mmap use_mlock backend_sampling t_max_prompt_ms", Harmless()),
+    ("numa f16_kv low_vram logits_all embedding_only vocab_only", Harmless()),
 ]
 
 
