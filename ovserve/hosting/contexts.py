@@ -15,7 +15,6 @@ from ovserve.backends.encoder_context import encoder_context
 from ovserve.backends.genai_sizes import genai_sizes
 from ovserve.backends.opening import is_native, task_of
 from ovserve.converters.source import FolderSource
-from ovserve.errors import ModelError
 from ovserve.hosting.ledger import Ledger
 from ovserve.hosting.offers import Candidate
 from ovserve.placement.contexts import steady_context
@@ -56,7 +55,7 @@ class Contexts:
     async def forecast(self, candidate: Candidate) -> int | None:
         """For a load now. It is less than was promised only if other programs have taken the memory for that."""
         promise, settings = self._promise(candidate), self.settings(candidate)
-        with suppress(ModelError, OSError):  # its load will say what is wrong
+        with suppress(Exception):  # its load will say what is wrong, and other models are listed with it
             tokens = await asyncio.to_thread(_forecast, candidate, settings, promise, self._ledger.total)
             promise.tokens = promise.tokens or tokens
             return tokens and min(tokens, promise.tokens or tokens)

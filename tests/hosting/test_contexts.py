@@ -19,7 +19,7 @@ from ovserve.placement.planner import Planner
 from ovserve.placement.sizes import measure_source
 from ovserve.settings import Settings
 from tests.support.classic import write_scaler
-from tests.support.models import unpack
+from tests.support.models import edit_json, unpack
 from tests.support.server import served
 from tests.support.shapes import QWEN_4B
 
@@ -49,9 +49,12 @@ def test_it_is_the_same_before_a_load_after_it_and_beside_another_model(tmp_path
     for name in "ab":
         (tmp_path / name).symlink_to(toy.folder.parent)
     write_scaler(tmp_path / "classic", 2)
+    edit_json(unpack("qwen2", tmp_path / "broken") / "config.json", model_type="other", max_position_embeddings="long")
     with served("--repo", tmp_path, "--cache-limit", "50MiB") as server:
         context = told(server, "a")
         assert context < 262_144 and not server.workers()
+        listed = {model["id"]: model.get("max_model_len") for model in server.fetch("/v1/models")[1]["data"]}
+        assert listed == {"a": context, "b": context, "broken": None, "classic": None}
         assert not server.fetch("/api/show", {"model": "classic"})[1]["parameters"]
         assert [given(server, "b"), given(server, "a"), told(server, "b")] == [context] * 3
         assert [model["context_length"] for model in server.fetch("/api/ps")[1]["models"]] == [context] * 2

@@ -2,7 +2,6 @@ import asyncio
 import json
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
@@ -119,18 +118,16 @@ def test_sigterm_drains(repository, toy):
 
 def test_a_full_queue_is_a_429_and_a_client_that_leaves_frees_its_place(repository, toy):
     with served("toy", "--repo", repository.root, "--max-sequences", 1, "--max-queue", 1) as server:
-        running = server.endless("toy")
-        with ThreadPoolExecutor() as pool:
-            waiting = pool.submit(add, server)
+        with server.endless("toy"), server.endless("toy"):  # they take turns
             eventually(lambda: (server.metric("requests_waiting"), server.metric("requests_running")) == (1, 1))
             status, body, headers = server.fetch("/v1/completions", {"prompt": "Hi"})
             assert (status, body["error"]["type"], headers["Retry-After"]) == (429, "rate_limit_error", "1")
-            running.close()
-            assert waiting.result() == "The sum is 4."
+        eventually(lambda: server.metric("requests_total", outcome="cancelled") == 2)
+        assert add(server) == "The sum is 4."
         assert len(server.completions.create(model="toy", prompt="Hi", n=5, max_tokens=2).choices) == 5
         outcomes = [server.metric("requests_total", outcome=name) for name in ("ok", "rejected", "cancelled")]
-        assert outcomes == [2, 1, 1]
-        assert server.metric("time_to_first_token_seconds_count") == 3
+        assert outcomes == [2, 1, 2]
+        assert server.metric("time_to_first_token_seconds_count") == 4
         assert server.metric("generated_tokens_total") > 10 < server.metric("prompt_tokens_total")
         assert 50 << 20 < server.metric("worker_memory_bytes") < server.metric("granted_memory_bytes")
 
