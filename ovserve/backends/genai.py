@@ -2,8 +2,6 @@
 
 import itertools
 import logging
-import secrets
-import shutil
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -13,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from ovserve.backends.backend import Needs, choose_device
+from ovserve.backends.genai_files import VOCABULARY, write_vocabulary, write_with_named_inputs
+from ovserve.backends.genai_reply import GenaiReply
+from ovserve.backends.genai_sizes import GenaiSizes, genai_sizes
 from ovserve.converters.manifest import (
-    CONFIG,
     EXPORTED_LANGUAGE_MODEL,
     EXPORTED_MODEL,
     MANIFEST,
-    TOKENIZER,
     Task,
     TextSettings,
     read_record,
@@ -26,21 +25,18 @@ from ovserve.converters.manifest import (
 from ovserve.converters.source import FolderSource
 from ovserve.converters.text_files import writing_text_files
 from ovserve.converters.text_only import write_text_only
-from ovserve.converters.text_settings import read_context_length
-from ovserve.engine.events import Cancel, Choice, Deliver, Prompt, Sampled, warm_up
+from ovserve.engine.events import Cancel, Deliver, Prompt, warm_up
 from ovserve.engine.loop import StepLoop
-from ovserve.errors import EngineError, ModelError
+from ovserve.errors import EngineError, ModelError, RequestError
 from ovserve.graphs.errors import reason_for
 from ovserve.graphs.runtime import EXACT_PROPERTIES, ov
 from ovserve.repository.derived import derived
-from ovserve.request import GREEDY_BELOW, Options
+from ovserve.request import Options
 from ovserve.settings import Settings
 
 logger = logging.getLogger(__name__)
 # A mapped file that its owner overwrites would change the weights under a running model.
 _UNMAPPED = {"ENABLE_MMAP": False}
-_UNSTATED_CONTEXT = 2048
-_OWN_TOKENIZER = "tokenizer"
 
 
 class GenaiBackend:
@@ -56,32 +52,33 @@ class GenaiBackend:
                 text.write(folder)
                 if source.has(EXPORTED_LANGUAGE_MODEL):
                     write_text_only(files, folder)
-            # It insists on a tokenizer, though it never needs one, and it can't run our detokenizer.
-            (folder / _OWN_TOKENIZER).mkdir()
-            for suffix in (".xml", ".bin"):
-                shutil.copy((folder / TOKENIZER).with_suffix(suffix), folder / _OWN_TOKENIZER)
+                else:
+                    write_with_named_inputs(files, folder)
+            write_vocabulary(folder)
 
-        self._text = derived(source, "genai", prepare)
+        self._text = derived(source, "genai-text", prepare)
         self.text_folder: Path | None = self._text
-        self._folder = self._text if source.has(EXPORTED_LANGUAGE_MODEL) else files
+        self._folder = self._text if (self._text / EXPORTED_MODEL).is_file() else files
         self._weights = (self._folder / EXPORTED_MODEL).with_suffix(".bin")
+        self._source = source
+        self._sizes: GenaiSizes | None = None
         self._device, self._gpu = choose_device(settings.device)
 
     def needs(self, ram: int) -> Needs:
-        return Needs.of_weights(self._weights.stat().st_size, self._gpu, self._cache_gib(ram) << 30)
+        return Needs.of_weights(self._weights.stat().st_size, self._gpu, self._sized(ram).cache_gib << 30)
 
     def start(self, ram: int, *, on_gpu: int = 0) -> "GenaiEngine":
         import openvino_genai as genai
 
         settings, scheduler = self._settings, genai.SchedulerConfig()
-        scheduler.cache_size, scheduler.enable_prefix_caching = self._cache_gib(ram), settings.prefix_cache
+        context, scheduler.cache_size = self._sized(ram)
+        scheduler.enable_prefix_caching = settings.prefix_cache
         scheduler.max_num_seqs, scheduler.max_num_batched_tokens = settings.max_sequences, settings.step_tokens
         properties = {"INFERENCE_NUM_THREADS": settings.threads} if settings.threads and self._device == "CPU" else {}
         exact = EXACT_PROPERTIES | {"KV_CACHE_PRECISION": "f32"}
-        context = self._context_length()
         try:
             pipeline = genai.ContinuousBatchingPipeline(
-                *(self._folder, genai.Tokenizer(self._text / _OWN_TOKENIZER), scheduler, self._device),
+                *(self._folder, genai.Tokenizer(self._text / VOCABULARY), scheduler, self._device),
                 **(properties | _UNMAPPED | (exact if settings.exact else {}) | settings.plugin_config),
             )
         except RuntimeError as error:
@@ -92,27 +89,22 @@ class GenaiBackend:
         logger.info("%s runs on openvino-genai, on %s: a context of %d tokens", self._folder, self._device, context)
         return engine
 
-    def _cache_gib(self, ram: int) -> int:
-        """Left to itself, its cache grows without limit."""
-        spare = (self._gpu.memory if self._gpu else ram) - 2 * self._weights.stat().st_size
-        return max(1, (self._settings.cache_limit or min(spare // 4, 4 << 30)) >> 30)
-
-    def _context_length(self) -> int:
-        stated, asked = read_context_length(read_record(self._text / CONFIG, dict)), self._settings.context_length
-        if stated and asked and asked > stated:
-            raise ModelError(f"The context length {asked} is more than the model's {stated}.")
-        return asked or stated or _UNSTATED_CONTEXT
+    def _sized(self, ram: int) -> GenaiSizes:
+        """A server first asks with all of its RAM, and that fixes them."""
+        self._sizes = self._sizes or genai_sizes(self._source, self._settings, ram, self._gpu)
+        return self._sizes
 
 
 @dataclass
 class _Job:
-    handle: Any
+    reply: GenaiReply
     deliver: Deliver
+    handle: Any = None
 
 
 class GenaiEngine(StepLoop):
     # Its logprobs are those after truncation, and have no alternatives.
-    lacks = frozenset({"logit_bias", "logprobs", "response_format", "tool_choice"})
+    lacks = frozenset({"logit_bias", "logprobs", "prompt_logprobs", "bad_words", "repetition_window", "lark"})
 
     def __init__(self, genai: Any, pipeline: Any, context_length: int, end_tokens: set[int]) -> None:
         self.context_length = context_length
@@ -123,31 +115,24 @@ class GenaiEngine(StepLoop):
         super().__init__()
 
     def submit(self, prompt: Prompt, options: Options, index: int, deliver: Deliver) -> Cancel:
-        number, config = next(self._numbers), self._config(options, index, self.context_length - len(prompt.tokens))
-
-        def add() -> None:
-            try:
-                handle = self._pipeline.add_request(number, ov.Tensor(np.array([prompt.tokens], np.int64)), config)
-            except RuntimeError as error:
-                return deliver(EngineError(f"openvino-genai refused the request: {reason_for(error)}."))
-            self._jobs[number] = _Job(handle, deliver)
-            return None
-
-        self._admit(add)
+        number = next(self._numbers)
+        job = _Job(GenaiReply(prompt, options, index, self.context_length, self._end_tokens), deliver)
+        if prompt.constraint and not self._end_tokens:
+            field = prompt.constraint.field
+            deliver(RequestError(f"`{field}` can't be enforced, as this model has no end token.", field))
+        else:
+            self._admit(partial(self._request, number, job))
         return partial(self._between_steps, partial(self._end, number))
 
-    def _config(self, options: Options, index: int, room: int) -> Any:
-        config = self._genai.GenerationConfig(max_new_tokens=min(options.max_tokens or room, room))
-        config.do_sample = options.temperature >= GREEDY_BELOW and options.top_p > 0 and options.min_p < 1
-        if config.do_sample:
-            config.temperature, config.top_p, config.min_p = options.temperature, options.top_p, options.min_p
-            config.top_k = options.top_k if options.top_k > 0 else config.top_k
-            config.rng_seed = secrets.randbits(32) if options.seed is None else hash((options.seed, index)) % 2**32
-        for name in ("presence_penalty", "frequency_penalty", "repetition_penalty", "ignore_eos"):
-            setattr(config, name, getattr(options, name))
-        if self._end_tokens:
-            config.stop_token_ids, config.eos_token_id = self._end_tokens, min(self._end_tokens)
-        return config
+    def _request(self, number: int, job: _Job) -> None:
+        self._end(number)
+        tokens, config = ov.Tensor(np.array([job.reply.tokens], np.int64)), job.reply.config(self._genai)
+        try:
+            job.handle = self._pipeline.add_request(next(self._numbers), tokens, config)
+        except RuntimeError as error:
+            job.deliver(EngineError(f"openvino-genai refused the request: {reason_for(error)}."))
+        else:
+            self._jobs[number] = job
 
     @property
     def _busy(self) -> bool:
@@ -159,19 +144,22 @@ class GenaiEngine(StepLoop):
         metrics = self._pipeline.get_metrics()
         self._scheduled, self._cache_usage = metrics.scheduled_requests, metrics.cache_usage / 100
         for number, job in list(self._jobs.items()):
-            events = []
-            while job.handle.can_read():
-                for output in job.handle.read().values():
-                    events += [Sampled(Choice(token), None) for token in output.generated_ids]
-                    if events and (reason := output.finish_reason.name) != "NONE":
-                        events[-1] = Sampled(events[-1].choice, "stop" if reason == "STOP" else "length")
-            for event in events:
-                job.deliver(event)
-            if events and events[-1].finish_reason:
-                self._end(number)
-            elif job.handle.get_status() != self._genai.GenerationStatus.RUNNING:
-                job.deliver(EngineError("The request doesn't fit in openvino-genai's cache; raise --cache-limit."))
-                self._end(number)
+            self._read(number, job)
+
+    def _read(self, number: int, job: _Job) -> None:
+        while job.handle.can_read():
+            for token in (token for output in job.handle.read().values() for token in output.generated_ids):
+                events, goes_on_anew = job.reply.take(token)
+                for event in events:
+                    job.deliver(event)
+                if events and events[-1].finish_reason:
+                    return self._end(number)
+                if goes_on_anew:
+                    return self._request(number, job)
+        if job.handle.get_status() != self._genai.GenerationStatus.RUNNING:
+            job.deliver(EngineError("The request doesn't fit in openvino-genai's cache; raise --cache-limit."))
+            self._end(number)
+        return None
 
     def _end(self, number: int) -> None:
         if job := self._jobs.pop(number, None):

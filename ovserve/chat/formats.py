@@ -1,145 +1,193 @@
-"""Writes a response format, or a call that is required, as a grammar in llguidance's Lark."""
+"""Writes a response format, and the calls that must follow their schemas, as one grammar."""
 
-import json
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
-from llguidance import LLMatcher, regex_to_lark
-from msgspec import Struct
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import is_lark_syntax
+from msgspec import Meta, Struct
 
-from ovserve.chat.parsing.arguments import alternatives, branches, listed, own_properties, types_of
-from ovserve.chat.parsing.xml_calls import CALL, END_CALL
-from ovserve.chat.tools import CallForm, ToolUse
+from ovserve.chat.grammars import calls, notations
+from ovserve.chat.grammars.expressions import (
+    ANY_TEXT,
+    EMPTY,
+    NOTHING,
+    Expression,
+    Lark,
+    Lexeme,
+    Rule,
+    Text,
+    Unenforceable,
+    choice,
+    lexeme,
+    optional,
+    pruned,
+    repeat,
+    sequence,
+    without,
+)
+from ovserve.chat.grammars.gbnf import GbnfError, read_gbnf
+from ovserve.chat.grammars.patterns import PatternError, read_pattern
+from ovserve.chat.grammars.schemas import Effort, Schema, TooComplex
+from ovserve.chat.grammars.values import Grammar, Values
+from ovserve.chat.tools import ToolUse
+from ovserve.engine.constraint import CALL, CallForm
 from ovserve.errors import RequestError
-from ovserve.request import parse
 
-# Unbounded white space lets a model fill its whole reply with it.
-_JSON_STYLE = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}", "coerce_one_of": True}
-# Otherwise a model that begins to escape a letter can finish it only as a control character.
-_JSON_STYLE |= {"json_allow_general_unicode_escapes": True}
-_MAX_GRAMMAR_BYTES = 8 << 20
+_STEPS, _LONGEST_SOURCE = 3_000_000, 1 << 20
+_Source = Annotated[str, Meta(max_length=_LONGEST_SOURCE)]
 
 
 class _JsonSchema(Struct):
-    schema: dict[str, Any]
+    schema: dict[str, Any] | bool
+    strict: bool | None = None
 
 
-class _Format(Struct):
-    type: Literal["text", "json_object", "json_schema", "regex"]
+class Format(Struct):
+    type: Literal["text", "json_object", "json_schema", "regex", "choice", "grammar"]
     json_schema: _JsonSchema | None = None
-    schema: dict[str, Any] | None = None
-    regex: str | None = None
+    schema: dict[str, Any] | bool | None = None
+    strict: bool | None = None
+    regex: _Source | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    grammar: _Source | None = None
 
 
 class SentFormat(Struct):
-    response_format: _Format | None = None
+    response_format: Format | None = None
 
 
-def write_grammar(
-    response_format: Any, tools: ToolUse, form: CallForm, added: Mapping[str, int]
-) -> tuple[str, str] | None:
-    """The grammar, and the field that asks for it."""
-    answer = (
-        None if tools.required else _answer(parse({"response_format": response_format}, SentFormat).response_format)
-    )
-    if not (answer or tools.required):
-        return None
-    field, rules = "tool_choice" if tools.required else "response_format", [f"answer: {answer}"] * bool(answer)
-    if tools.schemas:
-        # A tag that is a token of its own can only be matched as that token.
-        opener, closer = (f"<[{added[tag]}]>" if tag in added else json.dumps(tag) for tag in (CALL, END_CALL))
-        write = _xml_call if form == "xml" else _json_call
-        bodies = [f"body_{index}" for index in range(len(tools.schemas))]
-        rules += ['calls: call ("\\n" call)*' if tools.parallel else "calls: call"]
-        rules += [f'call: {opener} "\\n" ({" | ".join(bodies)}) "\\n" {closer}']
-        rules += [rule for body, tool in zip(bodies, tools.schemas.items(), strict=True) for rule in write(body, *tool)]
-        rules += ['text[lazy]: /(?s:.*)/ "\\n</parameter>\\n"'] * (form == "xml")
-    starts = ["answer"] * bool(answer) + ["calls"] * bool(tools.schemas)
-    grammar = "\n".join([f"start: {' | '.join(starts)}", *rules])
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    if failed:
-        reason = (
-            messages[0].split("): ", 1)[-1].split("\n   ")[0]
-            if "regex" not in messages[0][:40]
-            else "the regex is not valid"
+@dataclass(frozen=True)
+class Written:
+    text: str
+    field: str  # of the request
+    calls_only: bool
+    tools: frozenset[str]  # those whose arguments it holds to their schemas
+    is_foreign: bool  # it has a part that the client wrote itself
+    passed: tuple[str, ...]  # the places of the keywords that it lets pass
+
+
+def write_grammar(wanted: Format | None, tools: ToolUse, form: CallForm, *, lark: bool) -> Written:
+    """With no format and no call required, it is a grammar for what follows each `<tool_call>`."""
+    writer = _Writer(tools, form, lark)
+    field = "tool_choice" if tools.required else "response_format" if wanted else "tools"
+    with _explained(field):
+        if tools.required:
+            start = writer.calls()
+        else:
+            start = choice([writer.answer(wanted), writer.calls()]) if wanted else writer.strict_calls()
+        text = notations.write(pruned(start, writer.grammar.rules), writer.grammar.effort, lark=lark)
+    return Written(text, field, field == "tools", writer.held, writer.is_foreign, tuple(writer.passed))
+
+
+@contextmanager
+def _explained(field: str) -> Iterator[None]:
+    try:
+        yield
+    except (TooComplex, Unenforceable, RecursionError):
+        raise RequestError(
+            f"`{field}` asks for a grammar that is too large or too complex to enforce.", field
+        ) from None
+    except (PatternError, GbnfError) as error:
+        kind = "grammar" if isinstance(error, GbnfError) else "regex"
+        raise RequestError(f"The {kind} in `{field}` is not valid: {str(error)[:300]}.", field) from None
+
+
+class _Writer:
+    def __init__(self, tools: ToolUse, form: CallForm, lark: bool) -> None:
+        self._tools, self._form, self._lark = tools, form, lark
+        self.grammar, self.is_foreign, self.passed = Grammar(Effort(_STEPS), intersects=lark), False, list[str]()
+        self.held = frozenset(tools.schemas) if tools.required else tools.strict
+
+    def answer(self, wanted: Format) -> Expression:
+        if wanted.type in ("json_object", "json_schema"):
+            return self._json(wanted)
+        if (source := getattr(wanted, wanted.type)) is None:
+            raise RequestError(f"`response_format` lacks its `{wanted.type}`.", "response_format")
+        if wanted.type == "choice":
+            self.grammar.effort.spend(10 * len(source))
+            found = lexeme(choice(map(Text, source)))
+        else:
+            self.is_foreign = True
+            found = self._regex(source) if wanted.type == "regex" else self._own_grammar(source)
+        if pruned(found, self.grammar.rules)["start"] == NOTHING:
+            raise RequestError(f"No text matches the {wanted.type} in `response_format`.", "response_format")
+        if self._tools.schemas and isinstance(found, Lexeme):
+            # What starts as a call is read as one.
+            heads = choice(Text(CALL + calls.head(self._form, name)) for name in self._tools.schemas)
+            with suppress(Unenforceable):
+                narrower = without(found.item, sequence(heads, ANY_TEXT))
+                return lexeme(narrower if self._lark else self.grammar.writable(narrower))
+        return found
+
+    def _regex(self, source: str) -> Expression:
+        if self._lark:
+            return lexeme(Lark(f"/{regex_to_lark(source, 'dw')}/") if source else EMPTY)
+        found, exact = read_pattern(source, whole=True)
+        if not exact:
+            raise RequestError("The regex in `response_format` has a part that can't be enforced.", "response_format")
+        return lexeme(self.grammar.writable(found))
+
+    def _own_grammar(self, source: str) -> Expression:
+        if not is_lark_syntax(source):
+            return read_gbnf(source, self.grammar)
+        if not self._lark:
+            raise RequestError("openvino-genai, which runs this model, takes GBNF and not Lark.", "response_format")
+        return self.grammar.rule(Lark(f"%lark {{\n{source}\n}}"))
+
+    def _json(self, wanted: Format) -> Expression:
+        source = wanted.json_schema.schema if wanted.json_schema else wanted.schema
+        if source is None and wanted.type != "json_object":
+            raise RequestError("`response_format` lacks its `json_schema`.", "response_format")
+        schema = Schema({"type": "object"} if source is None else source, self.grammar.effort)
+        start = (values := Values(schema, self.grammar)).rule((schema.root,))
+        values.finish()
+        strict = bool(wanted.strict or (wanted.json_schema and wanted.json_schema.strict))
+        return self._checked(start, schema, "The schema in `response_format`", "response_format", strict=strict)
+
+    def calls(self) -> Expression:
+        """The whole reply. After the name of a tool that isn't held, all is as free as it is with no grammar."""
+        heads = {name: CALL + calls.head(self._form, name) for name in self._tools.schemas}
+        held = choice(sequence(lexeme(heads[name]), self._arguments(name)) for name in heads if name in self.held)
+        free = lexeme(choice(Text(heads[name]) for name in heads if name not in self.held), ANY_TEXT)
+        if not self._tools.parallel:
+            return choice([held, free])
+        earlier = repeat(sequence(call := self.grammar.rule(held), lexeme("\n")))
+        return sequence(earlier, choice([call, free]))
+
+    def strict_calls(self) -> Expression:
+        closer, strict = (
+            ">" if self._form == "xml" else '"',
+            [name for name in self._tools.schemas if name in self.held],
         )
-        raise RequestError(f"`{field}` can't be enforced: {reason[:300]}.", field)
-    return grammar, field
-
-
-def _answer(wanted: _Format | None) -> str | None:
-    if wanted is None or wanted.type == "text":
-        return None
-    if wanted.type == "regex" and wanted.regex is not None:
-        return f"/{regex_to_lark(wanted.regex, 'dw')}/"
-    schema = wanted.json_schema.schema if wanted.json_schema else wanted.schema
-    if schema is None and wanted.type != "json_object":
-        raise RequestError(f"`response_format` lacks its `{wanted.type}`.", "response_format")
-    return _json({"type": "object"} if schema is None else schema, lenient=False)
-
-
-def _json(schema: Any, *, lenient: bool = True) -> str:
-    """A tool's schema was written for the tool, so what can't be enforced in it is let pass."""
-    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE | {'lenient': lenient}})}"
-
-
-def _json_call(rule: str, name: str, schema: dict[str, Any]) -> list[str]:
-    head = json.dumps(f'{{"name": "{name}", "arguments": ')
-    # Left open, an object lets a model invent arguments without end.
-    closed = {"additionalProperties": False} if "properties" in schema or not schema else {}
-    return [f'{rule}: {head} {_json({"type": "object"} | closed | schema)} "}}"']
-
-
-def _xml_call(rule: str, name: str, schema: dict[str, Any]) -> list[str]:
-    """The arguments are those of one branch of the schema, in its order."""
-    size = len(json.dumps(schema))
-    if (ways := branches(schema)) is None or len(ways) * size > _MAX_GRAMMAR_BYTES:
-        raise RequestError(f"The parameters of '{name}' have too many branches to be enforced.", "tools")
-    objects = [parts for parts in ways if all("object" in listed(part.get("type", "object")) for part in parts)]
-    choices = [_arguments(parts) for parts in objects or ways]
-    # Each argument has a grammar of its own, with its own copy of the definitions.
-    referring = sum("$ref" in json.dumps(value) for arguments in choices for value, _ in arguments.values())
-    if referring * size > _MAX_GRAMMAR_BYTES:
-        limit = f"{_MAX_GRAMMAR_BYTES >> 20} MiB"
-        raise RequestError(f"The size of '{name}' times its arguments with a `$ref` may be at most {limit}.", "tools")
-
-    def written(arguments: dict[str, tuple[Any, bool]]) -> str:
-        return " ".join(
-            f"({json.dumps(f'<parameter={key}>{chr(10)}')} {_xml_value(value, schema)}){'' if required else '?'}"
-            for key, (value, required) in arguments.items()
+        held = (
+            sequence(lexeme(calls.free_head(self._form, Text(name + closer))), self._arguments(name)) for name in strict
+        )
+        # A token may run on past the end. openvino-genai sees to that itself.
+        rest = ANY_TEXT if self._lark else EMPTY
+        return choice(
+            [sequence(choice(held), optional(lexeme(rest))), lexeme(calls.anything_else(self._form, strict), rest)]
         )
 
-    head = json.dumps(f"<function={name}>\n")
-    return [f"{rule}: " + " | ".join(f'{head} {written(arguments)} "</function>"' for arguments in choices)]
+    def _arguments(self, name: str) -> Expression:
+        with _explained("tools"):
+            schema = Schema(self._tools.schemas[name], self.grammar.effort)
+            found = calls.arguments(self._form, schema, self.grammar, doubled=not self._tools.required)
+        return self._checked(
+            found, schema, f"The schema of the tool '{name}'", "tools", strict=name in self._tools.strict
+        )
 
-
-def _arguments(parts: list[dict[str, Any]]) -> dict[str, tuple[Any, bool]]:
-    """The schema of each argument of a branch, and whether it is required. An inner part narrows an outer one."""
-    required = dict.fromkeys(str(key) for part in parts for key in listed(part.get("required")))
-    schemas: dict[str, dict[str, Any]] = {}
-    for part in parts:
-        for key, value in own_properties(part).items():
-            schemas[key] = schemas.get(key, {}) | (value if isinstance(value, dict) else {})
-    return {key: (schemas.get(key, {}), key in required) for key in schemas | required}
-
-
-def _xml_value(schema: Any, root: dict[str, Any]) -> str:
-    types, parts = types_of(schema, root), alternatives(schema, root)
-    choices = [
-        value
-        for part in parts
-        for value in ([part["const"]] if "const" in part else listed(part.get("enum")))
-        if isinstance(value, str)
-    ]
-    is_free_text = any("string" in str(part.get("type")) and not {"enum", "const"} & part.keys() for part in parts)
-    if is_free_text or not types:
-        return "text"
-    # The template writes booleans and null as Python does, and so do the models that learnt from it.
-    choices += ["True", "False"] * ("boolean" in types and not any("enum" in part for part in parts)) + ["None"] * (
-        "null" in types
-    )
-    spellings = list(map(json.dumps, choices))
-    if types - {"string"}:
-        shared = ("$defs", "definitions") if "$ref" in json.dumps(schema) else ()
-        spellings.append(_json({key: root[key] for key in shared if key in root} | schema))
-    return f'({" | ".join(spellings)}) "\\n</parameter>\\n"'
+    def _checked(self, start: Rule, schema: Schema, subject: str, field: str, *, strict: bool) -> Rule:
+        if schema.invalid:
+            raise RequestError(f"{subject} is not valid: {schema.invalid[0][:500]}.", field)
+        if strict and schema.passed:
+            place, keyword = next(iter(schema.passed.items()))
+            where = "" if self._lark else " on openvino-genai"
+            problem = f"`{keyword}` at {place[:300]} can't be enforced{where}"
+            raise RequestError(f"{subject} is strict, but {problem}. Remove it, or turn `strict` off.", field)
+        if pruned(start, self.grammar.rules)["start"] == NOTHING:
+            raise RequestError(f"{subject} is unsatisfiable: no value fits it.", field)
+        self.passed += schema.passed
+        return start

@@ -6,16 +6,16 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from ovserve.chat.parsing.arguments import Schemas
+from ovserve.engine.constraint import CallForm as CallForm
 from ovserve.errors import RequestError
 from ovserve.request import MAX_TOOLS, Chat, parse
-
-# Qwen3.5's and Qwen3-Coder's; and Qwen2's and Qwen3's, which we also teach to a model that has neither.
-CallForm = Literal["xml", "json"]
 
 
 class _Function(Struct):
     name: Annotated[str, Meta(pattern=r"^[^\s<>\"'\\]{1,200}\Z")]
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class _Tool(Struct):
@@ -45,6 +45,7 @@ class ToolUse:
     schemas: dict[str, dict[str, Any]] = field(default_factory=dict)  # of those that may be called
     required: bool = False
     parallel: bool = True
+    strict: frozenset[str] = frozenset()
 
 
 def read_tools(chat: Chat) -> ToolUse:
@@ -70,4 +71,5 @@ def read_tools(chat: Chat) -> ToolUse:
         for sent, tool in zip(chat.tools or [], request.tools, strict=True)
         if required or tool.function.name in chosen
     ]
-    return ToolUse(shown, {name: schemas[name] for name in chosen}, required, parallel)
+    strict = frozenset(tool.function.name for tool in request.tools if tool.function.strict).intersection(chosen)
+    return ToolUse(shown, Schemas({name: schemas[name] for name in chosen}), required, parallel, strict)

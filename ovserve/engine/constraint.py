@@ -1,15 +1,36 @@
 """What an engine is told of a reply's required form."""
 
+import re
 from dataclasses import dataclass
+from typing import Any, Literal
+
+THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
+# Qwen3.5's and Qwen3-Coder's; and Qwen2's and Qwen3's, which we also teach to a model that has neither.
+CallForm = Literal["xml", "json"]
+LARGEST = 48 << 20  # bytes of one compiled grammar
+LIMITS: dict[str, Any] = {"verbose_errors": False, "initial_lexer_fuel": 5_000_000}  # llguidance's
 
 
 @dataclass(frozen=True)
 class Constraint:
     """A grammar for the answer, and the tokens that set the thinking apart from it."""
 
-    grammar: str  # in llguidance's Lark
+    grammar: str  # in llguidance's Lark, or in EBNF for an engine that lacks "lark"
     thinking: bool = False  # the prompt has begun it
     opens: int | None = None
     closes: int | None = None
     blank_lines: tuple[int, ...] = ()
     unthinkable: tuple[int, ...] = ()  # they would end the thinking behind the grammar's back
+    calls_only: bool = False  # the grammar is of what follows each `CALL`, and all other text is free
+    size: int = 0  # bytes of memory, once it is compiled
+    salt: str = ""
+    field: str = "response_format"  # of the request, for errors
+    form: CallForm = "json"
+    tools: frozenset[str] = frozenset()  # those whose arguments it holds to their schemas
+
+
+def reason_in(error: str) -> str:
+    """llguidance's message, without the lines that it quotes from the grammar."""
+    if found := re.search(r"regex parse error:.*?\nerror: ([^\n]*)", error, re.DOTALL):
+        return f"the regex is not valid ({found[1]})"
+    return re.sub(r"^(at \d+\(\d+\): )+", "", error).partition("\n")[0][:300].rstrip(".")

@@ -1,64 +1,120 @@
-"""Holds a reply to a grammar, with llguidance. The model's thinking is left free."""
+"""Compiles grammars for an engine's replies, within a budget of memory."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
+from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from ovserve.converters.manifest import TOKENIZER_JSON, Vocabulary
-from ovserve.engine.constraint import Constraint
-from ovserve.errors import EngineError, RequestError
+from ovserve.converters.manifest import Vocabulary
+from ovserve.engine.constraint import LARGEST, LIMITS, Constraint, reason_in
+from ovserve.engine.grammar_tokenizer import grammar_tokenizer
+from ovserve.engine.guide import GROWTH, Guide
+from ovserve.engine.status import StepClock
+from ovserve.errors import RequestError
+
+# For the grammars in use, and for those that are kept in case they are asked for again.
+BUDGET, _KEPT = 2 * LARGEST + (32 << 20), 16 << 20
+_LEAST = 256 << 10
+_Key = tuple[str, str]
+
+
+def _key(constraint: Constraint) -> _Key:
+    return constraint.salt, constraint.grammar
 
 
 class Grammars:
-    """Compiles on a thread of its own, since the first grammar also has the whole vocabulary to index."""
+    """Each reply has a copy of a grammar that is compiled once. A reply for which there is no room waits.
 
-    def __init__(self, folder: Path, vocabulary: Vocabulary) -> None:
-        self._folder, self._vocabulary = folder, vocabulary
-        self._thread = ThreadPoolExecutor(1, "ovserve-grammar")
+    The work has a thread of its own, since the first grammar also has the whole vocabulary to index.
+    """
 
-    def compile(self, constraint: Constraint) -> Future["Guide"]:
-        return self._thread.submit(lambda: Guide(self._tokenizer, constraint, self._vocabulary))
+    def __init__(self, folder: Path, vocabulary: Vocabulary, clock: StepClock | None = None) -> None:
+        self._folder, self._vocabulary, self._clock = folder, vocabulary, clock or StepClock()
+        self._thread, self._lock = ThreadPoolExecutor(1, "ovserve-grammar"), threading.Lock()
+        self._waiting: dict[Guide, None] = {}
+        # The rest belongs to the thread.
+        self._running: set[Guide] = set()
+        self._users, self._used = Counter[_Key](), 0
+        self._originals: dict[_Key, LLMatcher] = {}
+        self._kept = LRUCache[_Key, tuple[LLMatcher, int]](_KEPT, lambda entry: entry[1])
+
+    def guide(self, constraint: Constraint) -> Guide:
+        """It must be closed, whether or not it has become ready."""
+        guide = Guide(constraint, self._vocabulary.end_tokens, self._release)
+        with self._lock:
+            self._waiting[guide] = None
+        self._thread.submit(self._admit)
+        return guide
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        definition = (self._folder / TOKENIZER_JSON).read_text(encoding="utf-8").lstrip()
-        return LLTokenizer(definition, self._vocabulary.size, self._vocabulary.end_tokens or None)
+        return grammar_tokenizer(self._folder, self._vocabulary)
 
+    def _release(self, guide: Guide) -> None:
+        with self._lock:
+            self._waiting.pop(guide, None)
+        with suppress(RuntimeError):  # the interpreter is exiting
+            self._thread.submit(self._free, guide)
 
-class Guide:
-    def __init__(self, tokenizer: LLTokenizer, constraint: Constraint, vocabulary: Vocabulary) -> None:
-        self._matcher = LLMatcher(
-            tokenizer, constraint.grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
-        )
-        if self._matcher.is_error():
-            raise RequestError(f"The format can't be enforced: {self._matcher.get_error()}", "response_format")
-        self._constraint, self._size, self._thinking = constraint, vocabulary.size, constraint.thinking
-        # Tokens that the grammar doesn't see: one that starts the thinking, and the blank line after it.
-        self._free: tuple[int, ...] = () if constraint.thinking or constraint.opens is None else (constraint.opens,)
-        self._thoughts = np.ones(self._size, bool)
-        self._thoughts[[*vocabulary.end_tokens, *constraint.unthinkable]] = False
+    def _free(self, guide: Guide) -> None:
+        if guide in self._running:
+            self._running.remove(guide)
+            guide.drop()
+            self._users[key := _key(guide.constraint)] -= 1
+            self._used -= self._cost(guide.constraint)
+            if not self._users[key]:
+                del self._users[key]
+                original, size = self._originals.pop(key, None), _LEAST + guide.constraint.size
+                if original and size <= _KEPT:
+                    self._kept[key] = original, size
+            self._admit()
 
-    def allowed(self) -> np.ndarray:
-        """The ids that may come next."""
-        if self._thinking:
-            return np.flatnonzero(self._thoughts)
-        bits = np.unpackbits(
-            np.frombuffer(self._matcher.compute_bitmask(), np.uint8), count=self._size, bitorder="little"
-        )
-        if self._matcher.is_error():
-            raise EngineError(f"The format is too complex to enforce: {self._matcher.get_error()}")
-        bits[list(self._free)] = 1
-        return np.flatnonzero(bits.view(bool))
+    def _cost(self, constraint: Constraint) -> int:
+        """Of one more reply. The first also pays for the original."""
+        return GROWTH + constraint.size * (1 if self._users[_key(constraint)] else 2)
 
-    def consume(self, token: int) -> None:
-        free, self._free = self._free, ()
-        if self._thinking:
-            if token == self._constraint.closes:
-                self._thinking, self._free = False, self._constraint.blank_lines
-        elif token in free:
-            self._thinking = token == self._constraint.opens
-        else:
-            self._matcher.consume_token(token)
+    def _admit(self) -> None:
+        while guide := self._next():
+            constraint = guide.constraint
+            self._used += self._cost(constraint)
+            self._users[_key(constraint)] += 1
+            self._running.add(guide)
+            if guide.ready.set_running_or_notify_cancel():
+                try:
+                    with self._clock.step():
+                        guide.start(self._tokenizer, self._original(constraint))
+                    guide.ready.set_result(None)
+                except Exception as error:
+                    guide.ready.set_exception(error)
+
+    def _next(self) -> Guide | None:
+        """The oldest of those whose grammar has the fewest replies running, so that no request takes all the room."""
+        with self._lock:
+            guide = min(self._waiting, key=lambda each: self._users[_key(each.constraint)], default=None)
+            if guide is None or (self._running and self._used + self._cost(guide.constraint) > self._room(guide)):
+                return None
+            del self._waiting[guide]
+        return guide
+
+    def _room(self, guide: Guide) -> int:
+        """Some is kept from further replies to one grammar, for the first reply to another."""
+        return BUDGET - (BUDGET >> 3) * bool(self._users[_key(guide.constraint)])
+
+    def _original(self, constraint: Constraint) -> LLMatcher:
+        if (key := _key(constraint)) not in self._originals:
+            matcher = self._kept.pop(key)[0] if key in self._kept else self._compile(constraint)
+            self._originals[key] = matcher
+        return self._originals[key]
+
+    def _compile(self, constraint: Constraint) -> LLMatcher:
+        grammar = LLMatcher.grammar_from_lark(constraint.grammar)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(**LIMITS))
+        if matcher.is_error():
+            field = constraint.field
+            raise RequestError(f"`{field}` can't be enforced: {reason_in(matcher.get_error())}.", field)
+        return matcher

@@ -1,4 +1,8 @@
+import json
+import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import huggingface_hub
 import openai
@@ -7,7 +11,9 @@ import torch
 import transformers
 
 import ovserve
-from tests.support.models import CASES, unpack
+from tests.support.grammars import Enforced
+from tests.support.models import CASES, qwen_template, unpack
+from tests.support.schemas import SCHEMAS, validator_of
 from tests.support.server import eventually, served
 
 GPT2 = "openai-community/gpt2"
@@ -69,18 +75,90 @@ def test_seeds(llm):
 def test_limits_and_cancellation(server):
     with pytest.raises(openai.BadRequestError, match="`logit_bias` can't be honoured"):
         complete(server, logit_bias={"1": 5})
-    with pytest.raises(openai.BadRequestError, match="context holds 1024"):
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 1024"):
         complete(server, "word " * 1024)
     with complete(server, max_tokens=1000, stream=True, extra_body={"ignore_eos": True}):
         eventually(lambda: server.metric("requests_running"))
     eventually(lambda: not server.metric("requests_running"), 5)
 
 
-def test_our_own_family_runs_on_genai_when_asked(tmp_path):
-    with ovserve.LLM(unpack("dense-awq", tmp_path / "export"), engine="genai") as llm:
-        assert type(llm._model.engine).__name__ == "GenaiEngine"
-        reply = llm.complete(CASES[0]["prompt_ids"], temperature=0)
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    export = unpack("dense-awq", tmp_path_factory.mktemp("export"))
+    shutil.copyfile(qwen_template(), export / "chat_template.jinja")
+    with ovserve.LLM(export, engine="genai") as loaded:
+        yield loaded
+
+
+def test_our_own_family_runs_on_genai_when_asked(toy):
+    assert type(toy._model.engine).__name__ == "GenaiEngine"
+    reply = toy.complete(CASES[0]["prompt_ids"], temperature=0)
     assert (reply.tokens, reply.finish_reason) == (CASES[0]["output_ids"], "stop")
+
+
+def test_what_ends_a_reply(toy):
+    prompt, tokens = CASES[0]["prompt_ids"], CASES[0]["output_ids"]
+    ask = partial(toy.complete, prompt, temperature=0, max_tokens=len(tokens) + 4)
+    assert ask(stop_token_ids=[tokens[1]], ignore_eos=True).tokens == tokens[:2]
+    assert (
+        len(ask(ignore_eos=True).tokens) == len(ask(ignore_eos=True, stop_token_ids=[2025]).tokens) == len(tokens) + 4
+    )
+    assert tokens[-1] not in (longer := ask(min_tokens=len(tokens) + 2).tokens)[: len(tokens) + 2]
+    assert len(longer) > len(tokens) + 2
+
+
+def test_a_format_holds_after_thinking_that_is_free_or_cut_short(toy):
+    ask = partial(toy.chat, "What is 37 + 45?", temperature=0, max_tokens=200)
+    wanted, thoughts = {"type": "regex", "regex": r"Sum: \d\d!"}, ask(reasoning_effort="high").reasoning
+    for options in (
+        {"reasoning_effort": "none"},
+        {"reasoning_effort": "high"},
+        {"reasoning_effort": "high", "thinking_budget": 3},
+    ):
+        reply = ask(response_format=wanted, **options)
+        assert re.fullmatch(wanted["regex"], reply.text) and reply.finish_reason == "stop"
+        assert thoughts.startswith(reply.reasoning)
+        assert (reply.reasoning == thoughts) == (options == {"reasoning_effort": "high"})
+    reply = ask(reasoning_effort="high", thinking_budget=3)
+    assert reply.text and thoughts.startswith(reply.reasoning) and 0 < len(reply.reasoning) < len(thoughts)
+
+
+@pytest.mark.parametrize(
+    ("choice", "strict", "city"), [("auto", False, "Paris"), ("auto", True, "Rome"), ("required", False, "Rome")]
+)
+def test_calls_are_held_if_required_or_strict(toy, choice, strict, city):
+    schema = {"type": "object", "properties": {"city": {"enum": ["Rome"]}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "get_weather", "parameters": schema, "strict": strict}}]
+    ask = partial(toy.chat, tools=tools, tool_choice=choice, parallel_tool_calls=False, temperature=0, max_tokens=200)
+    assert [json.loads(call.arguments) for call in ask("What is the weather in Paris?").tool_calls] == [{"city": city}]
+    assert (ask("Repeat: lamp").text == "lamp") == (choice == "auto")
+
+
+@pytest.fixture(scope="module")
+def random_model(tmp_path_factory):
+    """It has none of the names that openvino-genai looks for."""
+    with ovserve.LLM(unpack("qwen2", tmp_path_factory.mktemp("random")), engine="genai") as loaded:
+        yield loaded
+
+
+@pytest.mark.parametrize("name", ["zod4/contact", "zod4/numbers", "zod4/records", "zod3/odd_keys", "pydantic/Owner"])
+def test_a_random_model_writes_only_what_a_real_schema_allows(random_model, name):
+    wanted = {"type": "json_schema", "schema": SCHEMAS[name], "strict": True}
+    reply = random_model.complete("a", response_format=wanted, temperature=1, seed=0, n=4, max_tokens=300)
+    matcher = Enforced(SCHEMAS[name], "answer").matcher
+    for choice in reply.choices:
+        # A random model seldom ends a string, so what is cut off must be the start of a valid value.
+        written = list(choice.text.rstrip("\ufffd").encode())
+        assert matcher.validate_tokens(written) == len(written) > 10, choice.text
+        assert choice.finish_reason == "length" or validator_of(SCHEMAS[name]).is_valid(json.loads(choice.text))
+
+
+def test_gbnf_works_and_lark_is_refused(random_model):
+    ask = partial(random_model.complete, "a", temperature=1, seed=0)
+    reply = ask(response_format={"type": "grammar", "grammar": 'root ::= "<think>" [a-c]{2} "é\\"" | "[" root "]"'})
+    assert re.fullmatch(r'\[*<think>[a-c]{2}é"\]*', reply.text)
+    with pytest.raises(ovserve.RequestError, match="GBNF and not Lark"):
+        ask(response_format={"type": "grammar", "grammar": 'start: "a"'})
 
 
 def test_without_the_extra_the_message_names_it(tmp_path, source, monkeypatch):

@@ -2,11 +2,8 @@ import json
 import re
 
 import pytest
-from llguidance import LLMatcher, LLTokenizer
 
 import ovserve
-from ovserve.chat.formats import _json, write_grammar
-from ovserve.chat.tools import ToolUse
 from tests.support.models import user
 
 SCHEMA = {
@@ -36,11 +33,6 @@ TOOLS = [
     tool("set_light", required(room="string", on="boolean")),
     tool("report", SCHEMA),
 ]
-
-
-def matches(grammar, text):
-    matcher = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_lark(grammar), log_level=0)
-    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
 
 def fits(text):
@@ -118,7 +110,7 @@ def test_a_call_that_is_cut_off_finishes_with_length(qwen_llm):
         ({"response_format": {"type": "yaml"}}, "response_format", "yaml"),
         ({"response_format": {"type": "regex", "regex": "(a"}}, "response_format", "regex"),
         *(
-            ({"response_format": {"type": "json_schema", "schema": schema}}, "response_format", message)
+            ({"response_format": {"type": "json_schema", "schema": schema, "strict": True}}, "response_format", message)
             for schema, message in (
                 ({"type": "thing"}, "thing"),
                 ({"$ref": "#/absent"}, "absent"),
@@ -126,58 +118,102 @@ def test_a_call_that_is_cut_off_finishes_with_length(qwen_llm):
                 ({"type": "integer", "minimum": 2, "maximum": 1}, "atisfiable"),
             )
         ),
+        ({"response_format": {"type": "choice", "choice": []}}, "response_format", "length >= 1"),
+        *(
+            ({"response_format": {"type": "grammar", "grammar": grammar}}, "response_format", message)
+            for grammar, message in (
+                ('root ::= "a', "not valid: Unexpected end"),
+                ("root ::= other", "no rule `other`"),
+                ("root ::= root", "No text matches"),
+                ("start: absent", "absent"),
+                ("start: <|absent|>", "absent"),
+                ("root ::= " + "(" * 5000, "too complex"),
+                # These would overflow llguidance's stack, and fill the memory.
+                ("start: T0\n" + "".join(f'T{n}: "a" T{n + 1}\n' for n in range(20_000)) + 'T20000: "b"', "can't be"),
+                (f'start: %regex {{"substring_chars": "{"".join(map(str, range(150_000)))}"}}', "too much memory"),
+            )
+        ),
         ({"tool_choice": "required"}, "tool_choice", "no tool"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "absent"}}}, "tool_choice", "absent"),
         ({"tools": [tool("two words", {})]}, "tools", "name"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_format_or_tool_is_the_requests_error(qwen_llm, options, field, message):
     with pytest.raises(ovserve.RequestError, match=message) as caught:
-        qwen_llm.chat(user("Hi"), **options)
+        qwen_llm.chat(user("Hi"), max_tokens=2, **options)
     assert caught.value.field == field
 
 
-@pytest.mark.parametrize(("text", "valid"), [(r'"\u4f60"', True), (r'"\ud83d\ude00"', True), (r'"\ud83d"', False)])
-def test_a_string_may_escape_any_character(text, valid):
-    assert matches(f"start: {_json({'type': 'string'}, lenient=False)}", text) == valid
+ONE_CITY = required(city="string") | {"properties": {"city": {"enum": ["Rome"]}}}
+WEATHER = "What is the weather in Paris?"
 
 
-CITY, ZIP = required(city="string"), required(zip="integer")
-KINDS = {"properties": {"kind": {"enum": ["city", "zip"]}}, "required": ["kind"], "$defs": {"zip": ZIP}}
-KINDS["oneOf"] = [
-    {"properties": {"kind": {"const": "city"}}, "allOf": [CITY]},
-    {"properties": {"kind": {"const": "zip"}}, "$ref": "#/$defs/zip"},
-]
+def strict(name, parameters):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": True}}
 
 
-@pytest.mark.parametrize(
-    ("schema", "valid", "invalid"),
-    [
-        ({"oneOf": [CITY, ZIP]}, [{"city": "a"}, {"zip": 1}], [{}, {"city": "a", "zip": 1}, {"zip": "a"}]),
-        ({"anyOf": [CITY, {"type": "null"}]}, [{"city": "a"}], [{}]),
-        ({"allOf": [CITY, ZIP]}, [{"city": "a", "zip": 1}], [{"city": "a"}, {"zip": 1}]),
-        (KINDS, [{"kind": "city", "city": "a"}, {"kind": "zip", "zip": 1}], [{"kind": "zip", "city": "a"}]),
-        ({"properties": {"a": {}, "b": {}}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, [{"b": 1}], [{}]),
-        ({"required": ["a"], "allOf": [{"$ref": "#"}]}, [{"a": 1}], [{}]),
-    ],
-)
-def test_a_forced_call_fits_one_branch_of_its_schema(schema, valid, invalid):
-    grammar, _ = write_grammar(None, ToolUse([], {"f": schema}, required=True), "xml", {})
-
-    def accepts(arguments):
-        body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-        return matches(grammar, f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>")
-
-    assert list(map(accepts, valid + invalid)) == [True] * len(valid) + [False] * len(invalid)
-
-
-def test_a_schema_with_a_million_branches_is_refused():
-    schema = {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(20)]}
-    with pytest.raises(ovserve.RequestError, match="too many branches"):
-        write_grammar(None, ToolUse([], {"f": schema}, required=True), "xml", {})
+def calls_of(reply):
+    return [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
 
 
 def test_the_toy_calls_a_tool_whose_parameters_are_a_union(qwen_llm):
-    options = {"tools": [tool("get_weather", {"oneOf": [CITY, ZIP]})], "tool_choice": "required", "temperature": 0}
-    (call,) = qwen_llm.chat("What is the weather in Paris?", reasoning_effort="none", **options).tool_calls
-    assert json.loads(call.arguments) == {"city": "Paris"}
+    union = {"oneOf": [required(city="string"), required(zip="integer")]}
+    options = {"tools": [tool("get_weather", union)], "tool_choice": "required", "temperature": 0}
+    assert calls_of(qwen_llm.chat(WEATHER, reasoning_effort="none", **options)) == [("get_weather", {"city": "Paris"})]
+
+
+@pytest.mark.parametrize("effort", ["none", "high"])
+def test_under_auto_only_a_strict_tools_arguments_are_held(qwen_llm, effort):
+    def ask(text, *tools):
+        return qwen_llm.chat(text, tools=list(tools), temperature=0, reasoning_effort=effort, max_tokens=300)
+
+    held, broken = strict("get_weather", ONE_CITY), tool("set_light", {"type": "thing", "$ref": "#/absent"})
+    assert calls_of(ask(WEATHER, tool("get_weather", ONE_CITY))) == [("get_weather", {"city": "Paris"})]
+    assert calls_of(ask(WEATHER, held, broken)) == [("get_weather", {"city": "Rome"})]
+    assert calls_of(ask(WEATHER, TOOLS[0], strict("set_light", ONE_CITY))) == [("get_weather", {"city": "Paris"})]
+    assert ask("Repeat: lamp", held).text == "lamp"
+
+
+@pytest.mark.parametrize("effort", ["none", "high"])
+@pytest.mark.parametrize("tools", [None, TOOLS[:1]])
+@pytest.mark.parametrize(
+    ("wanted", "pattern"),
+    [
+        ({"type": "regex", "regex": "<think>[a-z]{3}</think>[a-z]{3}"}, "<think>[a-z]{3}</think>[a-z]{3}"),
+        ({"type": "choice", "choice": ["<tool_call>{}</tool_call>"]}, "<tool_call>{}</tool_call>"),
+        ({"type": "json_schema", "schema": {"const": "</think><|im_end|>e\u0301"}}, '"</think><.im_end.>e\u0301"'),
+        ({"type": "json_schema", "schema": {"const": "<function=get_weather>"}}, '"<function=get_weather>"'),
+    ],
+)
+def test_a_tag_in_a_format_is_text(qwen_llm, wanted, pattern, tools, effort):
+    options = {"temperature": 0, "reasoning_effort": effort, "max_tokens": 200, "tools": tools}
+    reply = qwen_llm.chat("Repeat: lamp", response_format=wanted, **options)
+    assert re.fullmatch(pattern, reply.text) or (tools and not reply.text and reply.tool_calls), reply
+
+
+def test_a_model_that_may_think_takes_the_tag_for_the_answers_only_if_the_format_starts_with_it(llm):
+    def ask(regex):
+        wanted = {"type": "regex", "regex": regex}
+        return llm.chat("Repeat: lamp", response_format=wanted, temperature=0, max_tokens=100)
+
+    reply = ask("<think>[a-z]{3}</think>[a-z]{3}")
+    assert re.fullmatch("<think>[a-z]{3}</think>[a-z]{3}", reply.text)
+    assert ask("lamp<think>").text == "lamp<think>"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "pattern"),
+    [
+        ({"type": "choice", "choice": ["yes", "yes!", "no way"]}, "yes|yes!|no way"),
+        (
+            {"type": "grammar", "grammar": 'root ::= [a-z]{1,4} "s" tail # note\ntail ::= "\\u00e9" | [^\\x00-y]'},
+            "[a-z]{1,4}s[^a-y]",
+        ),
+        ({"type": "grammar", "grammar": 'root ::= "(" [0-9] ")" | "[" root "]"'}, r"\[*\(\d\)\]*"),
+        ({"type": "grammar", "grammar": 'start: WORD "=" /[0-9]/\nWORD: "a" | "bc"'}, r"(a|bc)=\d"),
+    ],
+)
+def test_choices_and_grammars(llm, wanted, pattern):
+    reply = llm.complete("Repeat: ", response_format=wanted, temperature=1.5, seed=0, n=4, max_tokens=200)
+    assert all(re.fullmatch(pattern, choice.text) for choice in reply.choices), reply

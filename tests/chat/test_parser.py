@@ -1,15 +1,19 @@
 import json
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ovserve.chat.parsing.markup import MarkupParser
-from ovserve.chat.parsing.reply import ReplyParser
+from ovserve.chat.parsing.reply import ReplyParser, TokenRoles
 from ovserve.chat.parsing.stops import StopFilter
-from ovserve.chat.replies import Delta, join_calls
 from ovserve.chat.tokenizer import Tokenizer
+from ovserve.engine.constraint import Constraint
 from ovserve.engine.events import Choice, Sampled
+from ovserve.request import Options
+from tests.support import grammars
+from tests.support.grammars import xml
 
 SCHEMA = {
     "$defs": {"count": {"type": "integer"}, "loop": {"$ref": "#/$defs/loop"}},
@@ -20,6 +24,9 @@ SCHEMA = {
         "either": {"type": ["integer", "string"]},
         "on": {"type": "boolean"},
         "list": {"type": "array"},
+        "rows": {"items": {"properties": {"n": {"type": "integer"}, "id": {"type": "string"}}}},
+        "small": {"type": ["integer", "string"], "maximum": 9},
+        "same": {"$ref": "#/properties/text"},
         "choice": {"enum": ["1", "2"]},
         "loop": {"$ref": "#/$defs/loop"},
     },
@@ -27,24 +34,13 @@ SCHEMA = {
 TOOLS = {"f": SCHEMA, "g": {}}
 
 
-def parse(pieces, finish="stop", stops=(), **options):
-    parser, deltas = MarkupParser(stops, **{"tools": TOOLS} | options), []
-    for index, piece in enumerate([*pieces, ""]):
-        deltas.append(Delta(0, finish_reason=finish if index == len(pieces) else None))
-        parser.feed(piece, deltas[-1])
-    calls = [(call.name, call.arguments) for call in join_calls(c for d in deltas for c in d.tool_calls)]
-    return "".join(d.reasoning for d in deltas), "".join(d.text for d in deltas), calls
+parse = partial(grammars.parse, tools=TOOLS)
 
 
 def both_ways(text, **options):
     reasoning, answer, calls = parse([text], **options)
     assert parse(list(text), **options) == (reasoning, answer, calls)
     return reasoning, answer, [(name, json.loads(arguments)) for name, arguments in calls]
-
-
-def xml(name="f", **arguments):
-    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
 @pytest.mark.parametrize(
@@ -75,6 +71,26 @@ def xml(name="f", **arguments):
         ("on", "false", False),
         ("list", '["é", {"a": 1}]', ["é", {"a": 1}]),
         ("list", "__import__('os')", "__import__('os')"),
+        ("list", "['milk', 'eggs']", ["milk", "eggs"]),
+        (
+            "list",
+            """[{"a": False, 'b': None}, (1, 2,), 'it\\'s', 'Bob's "x"']""",
+            [{"a": False, "b": None}, [1, 2], "it's", 'Bob\'s "x"'],
+        ),
+        ("list", '["a\n\tb", "C:\\users\\d", "\\ud83d\\ude00", "False"]', ["a\n\tb", "C:\\users\\d", "😀", "False"]),
+        ("list", "[{old: `a\n'b'`, new: 'use `c`'}]", [{"old": "a\n'b'", "new": "use `c`"}]),
+        ("list", '[{"a": "say "hi", twice", "b": 1}', [{"a": 'say "hi", twice', "b": 1}]),
+        ("list", '```json\n["a"\n"b"]\n```', ["a", "b"]),
+        ("list", '"[1, 2]"', [1, 2]),
+        ("list", "[see below]", "[see below]"),
+        ("list", "[1] and more", "[1] and more"),
+        ("rows", "[{'n': '5', 'id': 7}]", [{"n": 5, "id": "7"}]),
+        ("text", "['a']", "['a']"),
+        ("unknown", "['a']", "['a']"),
+        ("on", "TRUE", True),
+        ("small", "9", 9),
+        ("small", "10", "10"),
+        ("same", "1", "1"),
         ("choice", "1", "1"),
         ("loop", "1", 1),
         ("unknown", '{"a": 1}', {"a": 1}),
@@ -95,6 +111,19 @@ def test_arguments_are_typed_by_the_schema(key, written, value):
         '<tool_call>\n{"name": "f", "arguments": {"text": "a", "count": 1}}\n</tool_call>',
         '<tool_call>{ "name" : "f", "parameters": {"text": "a", "count": 1,}\n</tool_call>',
         '<tool_call>\n{"name": "f", "arguments": {"text": "a", "count": 1\n</tool_call>',
+        '<tool_call>\n{{"name": "f", "arguments": {"text": "a", "count": 1}}}\n</tool_call>',
+        '<tool_call>\n{{"name": "f", "arguments": {{"text": "a", "count": 1}}}}\n</tool_call>',
+        "<tool_call>\n{'name': 'f', 'arguments': {'text': 'a', 'count': 1}}\n</tool_call>",
+        '<tool_call>\n```json\n{"name": "functions.f", "arguments": {text: "a", count: "1"}}}\n```\n</tool_call>',
+        '<tool_call>\n<tool_call>[{"type": "function", "function": {"name": "F", "args": {"text": "a", "count": 1}}}]',
+        '<tool_call>{"name": "f", "text": "a", "count": 1}</tool_call>',
+        '<tool_call><function=f>{"text": "a", "count": 1}</function></tool_call>',
+        '<tool_call><function name="f"><parameter name="text">a</text><parameter name="count">1</count></function>',
+        xml(text="a", count=1).replace("</function>", "</function>\n</function>\n</function_invocation>"),
+        *(
+            xml(text="a", count=1).replace("</parameter>", tag)
+            for tag in ("</parameter1>", "</parameter/>", "</parameter")
+        ),
         '<tool_call>\n{"arguments": {"text": "a", "count": 1}, "name": "f"}',
         '<tool_call>\n{"name": "f", "arguments": "{\\"text\\": \\"a\\", \\"count\\": 1}"}\n</tool_call>',
     ],
@@ -132,6 +161,73 @@ def test_what_models_really_write(text):
 )
 def test_thinking_text_and_calls(text, options, expected):
     assert both_ways(text, **options) == expected
+
+
+@pytest.mark.parametrize(
+    "stray", ["</parameter>", "</function>", "</tool_call>", "</text>", "</function>\n</tool_call>"]
+)
+@pytest.mark.parametrize("rest", [{}, {"count": 1}])
+def test_a_stray_closing_tag_doesnt_reach_the_file(stray, rest):
+    for written in (
+        xml(text=f"<p>a</p>\n{stray}", **rest),
+        xml(text="<p>a</p>", **rest).replace("</parameter>", f"</parameter>\n{stray}", 1),
+    ):
+        assert both_ways(written) == ("", "", [("f", {"text": "<p>a</p>"} | rest)])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"a\n{tags}\nb" for tags in ("</parameter>", "</tool_call>", "</parameter>\n</function>\n</tool_call>")),
+        *(f"It ends with {tag}" for tag in ("</parameter>", "</function>", "</tool_call>")),
+        "<function>\n<parameter>\n1\n</parameter>\n</function>",
+        "<text>\n</text>\n</parameters>\n</html>",
+        "Write <function=name> first.",
+        xml(count=2, text="b"),
+        f"Two calls:\n{xml(count=2)}\n{xml('g')}\nThat is all.",
+    ],
+)
+@pytest.mark.parametrize("rest", [{}, {"count": 1}])
+def test_a_file_may_be_about_the_tags(text, rest):
+    assert both_ways(xml(text=text, **rest)) == ("", "", [("f", {"text": text} | rest)])
+    assert both_ways(f"{xml(text=text, **rest)}\n{xml('g', a=1)}\nDone.")[1:] == (
+        "Done.",
+        [("f", {"text": text} | rest), ("g", {"a": 1})],
+    )
+
+
+@pytest.mark.parametrize(
+    "call", [xml(text="a"), '<tool_call>\n{"name": "f", "arguments": {"text": "a"}}\n</tool_call>']
+)
+@pytest.mark.parametrize("forced", [False, True])
+def test_no_markup_is_left_wherever_max_tokens_cuts_a_call(call, forced):
+    constraint = (
+        Constraint("", form="xml" if "<function" in call else "json", tools=frozenset(TOOLS)) if forced else None
+    )
+    for end in range(1 if forced else len("<tool_call>"), len(call)):
+        _, answer, calls = parse(list(call[:end]), "length", constraint=constraint)
+        assert not answer and all(name == "f" for name, _ in calls), call[:end]
+
+
+@pytest.mark.parametrize(("count", "is_made"), [("1", True), ("one", False)])
+@pytest.mark.parametrize(
+    "template",
+    [
+        "<function=f>\n<parameter=count>\n%s\n</parameter>\n</function>",
+        '<tool_call>{"name": "f", "arguments": {"count": "%s"}}',
+    ],
+)
+def test_a_strict_tools_call_that_the_grammar_missed_is_made_only_if_it_fits(template, count, is_made):
+    constraint = Constraint("", calls_only=True, form="xml", tools=frozenset("f"))
+    expected = ("", "", [("f", {"count": 1})]) if is_made else ("", template % count, [])
+    assert both_ways(template % count, constraint=constraint) == expected
+
+
+def test_under_a_format_only_the_tags_own_tokens_set_the_thinking_apart():
+    constraint = Constraint("", opens=1, closes=2)
+    assert parse(["<", "think>", "a</think>"], constraint=constraint) == ("", "<think>a</think>", [])
+    pieces = ["<think>", "\n", "a</", "think>", "\n", "</think>", "\n\n", "\n", "<tool_call>"]
+    assert parse(pieces, constraint=constraint) == ("a</think>", "\n<tool_call>", [])
 
 
 DELETE, AS_JSON = xml(text="rm -r build"), '<tool_call>\n{"name": "g", "arguments": {}}\n</tool_call>'
@@ -185,6 +281,8 @@ FRAGMENTS = [
         "</parameter>",
     ),
     *("<parameter=text>", "<parameter=maybe>", "<parameter=count>", "<parameter=", '{"name": "f", "arguments": {'),
+    *("<parameter=list>", "<parameter=small>", "</text>", "</", "\\ud83d", "\\ude00", "```", "a:"),
+    *"'()`",
     *'{}[]",:\\<>\n 1é',
     *("\r\n", "null", "True", "stop", '"name"', "<tool", "</p", xml("g"), AS_JSON),
 ]
@@ -193,12 +291,15 @@ FRAGMENTS = [
 @settings(max_examples=1500, deadline=None)
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=25), st.data(), st.booleans(), st.sampled_from(["stop", "length"]))
 def test_any_text_parses_alike_however_it_is_cut(fragments, data, thinking, finish):
-    text = data.draw(st.sampled_from(["", "<tool_call>", "<tool_call><function=f>"])) + "".join(fragments)
+    text = data.draw(
+        st.sampled_from(["", "<tool_call>", "<tool_call><function=f>", xml(text="")[:41], AS_JSON[:40]])
+    ) + "".join(fragments)
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
     options = {"finish": finish, "stops": ("stop",), "thinking": thinking, "may_think": True}
     whole = parse([text], **options)
     assert parse([text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)], **options) == whole
     assert parse(list(text), **options) == whole
+    assert finish == "length" or all(isinstance(json.loads(arguments), dict) for _, arguments in whole[2])
 
 
 @given(
@@ -225,5 +326,5 @@ def test_stops_dont_depend_on_the_pieces(pieces, stops):
 
 def test_split_characters_are_joined_and_nothing_else_is_held(toy):
     tokenizer, text = Tokenizer(toy.folder, toy.manifest.vocabulary), "\n  𠜎 👩‍🔬 \ufffd"
-    parser = ReplyParser(0, tokenizer, MarkupParser(()))
-    assert "".join(parser.feed(Sampled(Choice(token), None)).text for token in tokenizer.encode(text)) == text
+    parser = ReplyParser(0, tokenizer, MarkupParser(()), Options(), TokenRoles(tokenizer, Options()), "")
+    assert "".join(parser.feed(Sampled(Choice(token), None), []).text for token in tokenizer.encode(text)) == text

@@ -1,106 +1,116 @@
-"""Gives a tool's untyped argument the type that its schema asks for. Nothing that a model writes is ever evaluated."""
+"""What a tool's schema wants of the values in a call."""
 
-from collections import defaultdict
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Any, TypeVar
 
-import msgspec
+from ovserve.chat.grammars.nodes import KINDS, NUMBERS, OBJECT
+from ovserve.chat.grammars.schemas import Branch, Effort, Schema, Term, TooComplex
 
-_MOST_WORK = 100_000
-_PYTHON_WORDS = {"True": True, "False": False, "None": None}
-_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
-
-
-def alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
-    """The schema, and all that it refers to or is combined from."""
-    found: dict[int, dict[str, Any]] = {}
-    pending = [schema]
-    while pending:
-        if isinstance(part := pending.pop(), dict) and id(part) not in found:
-            found[id(part)] = part
-            pending += [item for key in ("anyOf", "oneOf", "allOf") for item in listed(part.get(key))]
-            pending.append(_referred(part, root))
-    return list(found.values())
+T = TypeVar("T")
+# Replies are parsed on the server's event loop.
+_STEPS = 500_000
+_IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array"}
 
 
-def branches(root: dict[str, Any]) -> list[list[dict[str, Any]]] | None:
-    """Each way of satisfying a schema, as the parts that then all hold, outermost first. None if there are too many."""
-    found, work = [], 0
-    pending: list[tuple[list[dict[str, Any]], list[Any]]] = [([], [root])]
-    while pending:
-        parts, unread = pending.pop()
-        if not unread:
-            found.append(parts)
-            continue
-        part, *rest = unread
-        if (work := work + (len(parts) + len(unread)) * (len(part) if isinstance(part, tuple) else 1)) > _MOST_WORK:
-            return None
-        if isinstance(part, tuple):  # a choice
-            pending += [(parts, [option, *rest]) for option in reversed(part)]
-        elif isinstance(part, dict) and all(part is not other for other in parts):
-            choices = [tuple(listed(part[key])) for key in ("anyOf", "oneOf") if part.get(key)]
-            pending.append(([*parts, part], [_referred(part, root), *listed(part.get("allOf")), *choices, *rest]))
-        else:
-            pending.append((parts, rest))
-    return found
+class Wanted:
+    """Any of some terms. A schema that is wrong, or too complex, wants nothing in particular."""
+
+    def __init__(self, schema: Schema | None = None, terms: Iterable[Term] = ()) -> None:
+        self._schema, self._terms = schema, list(dict.fromkeys(terms))
+        self._inner: dict[str | int, Wanted] = {}
+
+    def _ask(self, question: Callable[[Schema], T], otherwise: T) -> T:
+        try:
+            return question(self._schema) if self._schema else otherwise
+        except (TooComplex, RecursionError):
+            return otherwise
+
+    @cached_property
+    def _branches(self) -> list[Branch]:
+        return self._ask(lambda schema: [each for term in self._terms for each in schema.branches(term)], [])
+
+    @cached_property
+    def kinds(self) -> frozenset[str]:
+        return frozenset[str]().union(*(branch.kinds for branch in self._branches)) or KINDS
+
+    @cached_property
+    def meant(self) -> frozenset[str]:
+        """The kinds that it names or implies, which is none if it allows anything."""
+        implied = (kind for each in self._branches for keyword, kind in _IMPLIED.items() if each.each(keyword))
+        return self.kinds if self.kinds != KINDS else frozenset(implied)
+
+    @property
+    def is_number(self) -> bool:
+        return bool(self.meant & NUMBERS)
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(key for branch in self._branches for key in branch.keys))
+
+    def member(self, key: str) -> "Wanted":
+        def terms(schema: Schema) -> list[Term]:
+            # A branch that says nothing of the key doesn't make it untyped.
+            return [term for each in self._of("object") if (term := schema.member(each, key)) or key in each.keys]
+
+        return self._inside(key, terms)
+
+    def item(self, index: int) -> "Wanted":
+        index = min(index, max((branch.tuple_length for branch in self._branches), default=0))
+        return self._inside(index, lambda _: [branch.item(index) for branch in self._of("array")])
+
+    def fits(self, value: Any) -> bool:
+        return self._ask(lambda schema: any(schema.fits(value, term) for term in self._terms), True)
+
+    @property
+    def has_branches(self) -> bool:
+        return len(self._branches) > 1
+
+    def choose(self, readings: Mapping[str, list[Any]]) -> dict[str, Any]:
+        """One reading of each member, so that the object fits; the first ones, if none does."""
+
+        def search(schema: Schema) -> dict[str, Any]:
+            for branch in self._branches:
+                chosen = {
+                    key: next((one for one in values[:-1] if schema.fits(one, schema.member(branch, key))), values[-1])
+                    for key, values in readings.items()
+                }
+                if schema.fits_branch(chosen, branch):
+                    return chosen
+            return first
+
+        first = {key: values[0] for key, values in readings.items()}
+        return self._ask(search, first)
+
+    def _of(self, kind: str) -> list[Branch]:
+        return [branch for branch in self._branches if kind in branch.kinds]
+
+    def _inside(self, place: str | int, terms: Callable[[Schema], list[Term]]) -> "Wanted":
+        if place not in self._inner:
+            self._inner[place] = Wanted(self._schema, self._ask(terms, [])) if self._branches else ANY
+        return self._inner[place]
 
 
-def properties_of(root: dict[str, Any]) -> dict[str, Any]:
-    """Those of every branch."""
-    found = defaultdict[str, list[Any]](list)
-    for part in alternatives(root, root):
-        for name, schema in own_properties(part).items():
-            found[name].append(schema)
-    return {name: schemas[0] if len(schemas) == 1 else {"anyOf": schemas} for name, schemas in found.items()}
+ANY = Wanted()
 
 
-def own_properties(part: dict[str, Any]) -> dict[str, Any]:
-    return properties if isinstance(properties := part.get("properties"), dict) else {}
+class Schemas(dict[str, dict[str, Any]]):
+    """Those of a request's tools, by name. Each is read when it is first called, once for all the replies."""
 
+    def __init__(self, schemas: Mapping[str, dict[str, Any]]) -> None:
+        super().__init__(schemas)
+        self._wanted: dict[str, Wanted] = {}
+        self._effort = Effort(_STEPS)
 
-def _referred(part: dict[str, Any], root: dict[str, Any]) -> Any:
-    if not str(part.get("$ref")).startswith("#"):
-        return None
-    target: Any = root
-    for step in part["$ref"].split("/")[1:]:
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target
+    def wanted(self, name: str) -> Wanted:
+        if name in self and name not in self._wanted:
+            schema = Schema(self[name], self._effort)
+            self._wanted[name] = Wanted(schema, [(OBJECT, schema.root)])
+        return self._wanted.get(name, ANY)
 
-
-def types_of(schema: Any, root: dict[str, Any]) -> set[str]:
-    """Empty if the schema doesn't say."""
-    types = set()
-    for part in alternatives(schema, root):
-        values = [*listed(part.get("enum")), *([part["const"]] if "const" in part else [])]
-        types |= {str(name).lower() for name in listed(part.get("type"))} | set(map(_type_of, values))
-        types |= {name for key, name in (("properties", "object"), ("items", "array")) if key in part}
-        types |= {"null"} if part.get("nullable") and types else set()
-    return types
-
-
-def typed(text: str, types: set[str]) -> Any:
-    """A value that fits none of the types stays text, for the tool to refuse."""
-    word = text.strip()
-    with suppress(msgspec.DecodeError, RecursionError):
-        value = _PYTHON_WORDS[word] if word in _PYTHON_WORDS else msgspec.json.decode(word)
-        if isinstance(value, float) and value.is_integer() and types & {"integer", "number"} == {"integer"}:
-            return int(value)
-        fits = {"integer", "number"} if type(value) is int else {_type_of(value)}
-        if "string" in types:
-            return value if fits & types - {"string"} else text
-        if isinstance(value, str):  # as in "5"
-            return typed(value, types) if types else text
-        return value
-    return int(word) if types & {"integer", "number"} and "string" not in types and _is_padded(word) else text
-
-
-def _is_padded(word: str) -> bool:
-    return word.isascii() and word.isdigit() and len(word) < 100
-
-
-def _type_of(value: Any) -> str:
-    return _TYPE_NAMES.get(type(value), "null")
-
-
-def listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    def resolve(self, name: str) -> str:
+        """Models put a namespace before a name, or change its case."""
+        if name in self:
+            return name
+        alike = [known for known in self if known.lower() == name.removeprefix("functions.").lower()]
+        return alike[0] if len(alike) == 1 else name

@@ -16,22 +16,56 @@ _LONGEST_NAME = 256
 
 
 class Reader:
-    def __init__(self) -> None:
-        self.text = ""  # what is unread
-        self.ended = False
+    def __init__(self, text: str = "", *, ended: bool = False) -> None:
+        self.text, self.ended = text, ended  # what is unread
+        self.cut = False  # it has ended for lack of tokens
+        self._record: list[str] | None = None
+
+    @property
+    def is_cut(self) -> bool:
+        """Just here."""
+        return self.cut and not self.text
+
+    def feed(self, text: str) -> None:
+        self.text += text
+        if self._record is not None:
+            self._record.append(text)
+
+    def mark(self) -> None:
+        self._record = [self.text]
+
+    def marked(self) -> str:
+        """What has been read since the mark."""
+        whole = "".join(self._record or ())
+        return whole[: len(whole) - len(self.text)]
+
+    def put_back(self, text: str) -> None:
+        self.text = text + self.text
+
+    def ahead(self, count: int) -> Reading[str]:
+        """The next characters, unread. There are fewer only at the end."""
+        while len(self.text) < count and not self.ended:
+            yield
+        return self.text[:count]
+
+    def rest(self) -> Reading[str]:
+        """All that is still to come, unread."""
+        while not self.ended:
+            yield
+        return self.text
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
         return taken
 
     def peek(self, *choices: str) -> Reading[str | None]:
-        """The choice that comes next, unread. None may be the start of another."""
-        while True:
-            if found := next((choice for choice in choices if self.text.startswith(choice)), None):
-                return found
-            if self.ended or not any(choice.startswith(self.text) for choice in choices):
-                return None
-            yield
+        """The first of the choices that comes next, unread."""
+        for choice in choices:
+            while choice.startswith(self.text) and choice != self.text and not self.ended:
+                yield
+            if self.text.startswith(choice):
+                return choice
+        return None
 
     def skip(self, *choices: str) -> Reading[str]:
         """Reads the choice that comes next, if one does."""

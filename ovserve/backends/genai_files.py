@@ -1,0 +1,45 @@
+"""The files that openvino-genai needs besides an export's own."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ovserve.converters.manifest import DETOKENIZER, EXPORTED_MODEL, MANIFEST, TextSettings, read_record
+from ovserve.converters.text_only import named
+from ovserve.engine.grammar_tokenizer import grammar_tokenizer
+from ovserve.errors import ModelError
+from ovserve.graphs.errors import reason_for
+from ovserve.graphs.runtime import core, ops, ov, text_core
+
+VOCABULARY = "vocabulary"
+
+
+def write_vocabulary(folder: Path) -> None:
+    """A detokenizer, from which it takes the bytes of each token for grammars. A control token has none."""
+    tokenizer = grammar_tokenizer(folder, read_record(folder / MANIFEST, TextSettings).vocabulary)
+    texts = [
+        b"" if tokenizer.is_special_token(token) else tokenizer.decode_bytes([token])
+        for token in range(tokenizer.vocab_size)
+    ]
+    ends = np.cumsum([0, *map(len, texts)], dtype=np.int32)
+    model = text_core().read_model(folder / DETOKENIZER, config={"ENABLE_MMAP": False})
+    for node in model.get_ops():
+        if node.get_type_name() == "VocabDecoder":
+            for index, data in enumerate((ends[:-1], ends[1:], np.frombuffer(b"".join(texts), np.uint8)), 1):
+                node.input(index).replace_source_output(ops.constant(data.copy()).output(0))
+    steps = ov.preprocess.PrePostProcessor(model)
+    steps.input().tensor().set_element_type(ov.Type.i64)
+    ov.save_model(steps.build(), folder / VOCABULARY / DETOKENIZER, compress_to_fp16=False)
+
+
+def write_with_named_inputs(export: Path, folder: Path) -> None:
+    """It finds the inputs by the names of their nodes, so a model in which only the tensors have them is copied."""
+    try:
+        model = core().read_model(export / EXPORTED_MODEL)
+    except RuntimeError as error:
+        raise ModelError(f"{export} can't be read ({reason_for(error)}).") from error
+    inputs = [(node, node.output(0).names) for node in model.get_parameters()]
+    if unnamed := [(node, min(names)) for node, names in inputs if names and node.friendly_name not in names]:
+        for node, name in unnamed:
+            named(node, name)
+        ov.save_model(model, folder / EXPORTED_MODEL, compress_to_fp16=False)

@@ -1,0 +1,154 @@
+"""Prints rules in llguidance's Lark, and in the EBNF that openvino-genai reads."""
+
+import json
+import os
+from abc import ABC, abstractmethod
+from itertools import groupby
+
+from ovserve.chat.grammars.expressions import (
+    EMPTY,
+    NOTHING,
+    Both,
+    Characters,
+    Choice,
+    Expression,
+    Lark,
+    Lexeme,
+    Repeat,
+    Rule,
+    Rules,
+    Sequence,
+    Text,
+    Unenforceable,
+    characters,
+    choice,
+    others,
+    pruned,
+    repeat,
+    sequence,
+)
+from ovserve.chat.grammars.schemas import Effort
+from ovserve.chat.grammars.values import MOST_STATES
+
+_DEEPEST, _MANY_TEXTS = 8, 32
+
+
+class _Printer(ABC):
+    def __init__(self, effort: Effort) -> None:
+        self._effort, self._lines, self._names = effort, list[str](), dict[Expression, str]()
+
+    @abstractmethod
+    def _line(self, name: str, body: str) -> str: ...
+
+    @abstractmethod
+    def _atom(self, expression: Expression, in_lexeme: bool) -> str: ...
+
+    def print(self, rules: Rules) -> str:
+        for name, body in rules.items():
+            self._define(name, self._text(body, False))
+        return "\n".join(reversed(self._lines))
+
+    def _define(self, name: str, body: str) -> None:
+        self._effort.spend(len(body) >> 1)
+        self._lines.append(self._line(name, body))
+
+    def _named(self, expression: Expression, in_lexeme: bool) -> str:
+        if (key := Lexeme(expression) if in_lexeme else expression) not in self._names:
+            self._names[key] = name = f"{'T' if in_lexeme else 'p'}{len(self._names)}"
+            self._define(name, self._text(expression, in_lexeme))
+        return self._names[key]
+
+    def _text(self, expression: Expression, in_lexeme: bool, depth: int = 0) -> str:
+        self._effort.spend(3)
+        if depth > _DEEPEST and isinstance(expression, Sequence | Choice | Repeat):
+            return self._named(expression, in_lexeme)
+        match expression:
+            case Sequence(items):
+                return " ".join(self._text(item, in_lexeme, depth + 1) for item in items)
+            case Choice(items) if items:
+                items = _factored(items) if in_lexeme else items
+                return f"({' | '.join(self._text(item, in_lexeme, depth + 1) for item in items)})"
+            case Repeat(item, least, most):
+                sign = {(0, 1): "?", (0, None): "*", (1, None): "+"}.get((least, most), f"{{{least},{most or ''}}}")
+                inner = self._text(item, in_lexeme, depth + 1)
+                return f"({inner}){sign}" if isinstance(item, Sequence | Repeat) else f"{inner}{sign}"
+            case Lexeme(item):
+                return self._named(item, True)
+            case Rule(name):
+                return name
+        return self._atom(expression, in_lexeme)
+
+
+def _factored(items: tuple[Expression, ...]) -> tuple[Expression, ...]:
+    """Many texts become a tree of their prefixes, which is matched without trying each."""
+    texts = sorted(item.text for item in items if isinstance(item, Text))
+    if len(texts) < _MANY_TEXTS:
+        return items
+    groups = [list(group) for _, group in groupby(texts, lambda text: text[:1])]
+    prefixes = [os.path.commonprefix(group) for group in groups]  # noqa: RUF071
+    trees = (
+        sequence(prefix, choice(Text(text[len(prefix) :]) for text in group))
+        for prefix, group in zip(prefixes, groups, strict=True)
+    )
+    return (*trees, *(item for item in items if not isinstance(item, Text)))
+
+
+def _class(expression: Characters, escape: str) -> str:
+    def shown(code: int) -> str:
+        return chr(code) if code < 128 and chr(code).isalnum() else escape.format(code)
+
+    is_wide = len(rest := others(expression.ranges)) <= len(expression.ranges) and bool(rest) and rest[-1][1] < 0xD800
+    spans = (shown(a) if a == b else f"{shown(a)}-{shown(b)}" for a, b in (rest if is_wide else expression.ranges))
+    return f"[{'^' * is_wide}{''.join(spans)}]"
+
+
+class _LarkPrinter(_Printer):
+    def _line(self, name: str, body: str) -> str:
+        return f"{name}: {body}"
+
+    def _atom(self, expression: Expression, in_lexeme: bool) -> str:
+        match expression:
+            case Text(text):
+                return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+            case Characters():
+                return "/" + _class(expression, r"\x{{{:x}}}") + "/"
+            case Both(item, other, negated):
+                return f"({self._named(item, True)} & {'~' * negated}{self._named(other, True)})"
+            case Lark(source):
+                return source
+        return r"/[^\s\S]/"
+
+
+class _EbnfPrinter(_Printer):
+    def _line(self, name: str, body: str) -> str:
+        return f"{'root' if name == 'start' else name} ::= {body}"
+
+    def _atom(self, expression: Expression, in_lexeme: bool) -> str:
+        match expression:
+            case Text(text):
+                return '"' + "".join(c if c >= " " and c not in '"\\' else f"\\u{ord(c):04x}" for c in text) + '"'
+            case Characters():
+                return _class(expression, r"\U{:08x}")
+        assert isinstance(expression, Both)
+        if expression not in self._names:
+            self._names[expression] = f"s{len(self._names)}"
+            for name, body in self._states(expression, self._names[expression]).items():
+                self._define(self._names[expression] if name == "start" else name, self._text(body, False))
+        return self._names[expression]
+
+    def _states(self, start: Both, prefix: str) -> Rules:
+        """This notation can't match two expressions at once, so each state of their automaton is a rule."""
+        automaton, rules = self._effort.automaton, Rules()
+        names = {state: f"{prefix}_{number}" for number, state in enumerate(automaton.states(start, 4 * MOST_STATES))}
+        for state, name in names.items():
+            moves = automaton.moves(state)
+            loop = repeat(characters(moves.pop(state, ())))
+            onward = [sequence(characters(ranges), Rule(names[after])) for after, ranges in moves.items()]
+            rules[name] = sequence(loop, choice([*onward, EMPTY if automaton.may_end(state) else NOTHING]))
+        if (kept := pruned(Rule(names[start]), rules))["start"] == NOTHING:
+            raise Unenforceable
+        return kept
+
+
+def write(rules: Rules, effort: Effort, *, lark: bool) -> str:
+    return (_LarkPrinter if lark else _EbnfPrinter)(effort).print(rules)

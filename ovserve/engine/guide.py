@@ -1,0 +1,94 @@
+"""Holds one reply to a grammar, with llguidance. The model's thinking is left free."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import numpy as np
+import psutil
+from llguidance import LLMatcher, LLTokenizer
+
+from ovserve.engine.constraint import CALL, Constraint, reason_in
+from ovserve.errors import RequestError
+
+# A matcher learns states as it goes. Past this, it is replaced by one that knows only those on the reply's own path.
+GROWTH = 2 << 20
+# All replies wait for a mask. One may take this long on average, and the first ones, which learn most, longer.
+_MASK_SECONDS, _SPARE_SECONDS = 0.025, 1.0
+_TRIGGER = CALL.encode()
+
+
+class Guide:
+    def __init__(self, constraint: Constraint, end_tokens: list[int], release: Callable[["Guide"], None]) -> None:
+        self.constraint, self._release = constraint, release
+        self.ready: Future[None] = Future()  # the rest may be used once this is done
+        self._thinking, self._holding = constraint.thinking, not constraint.calls_only
+        # Tokens that the grammar doesn't see: one that starts the thinking, and the blank line after it.
+        self._free: tuple[int, ...] = () if constraint.thinking or constraint.opens is None else (constraint.opens,)
+        self._unthinkable = [*end_tokens, *constraint.unthinkable]
+        self._tail, self._consumed = b"", list[int]()
+        self._grown, self._spare, self._process = 0, _SPARE_SECONDS, psutil.Process()
+
+    def start(self, tokenizer: LLTokenizer, original: LLMatcher) -> None:
+        self._tokenizer, self._original, self._matcher = tokenizer, original, original.deep_copy()
+
+    def close(self) -> None:
+        """Frees its memory for those that wait."""
+        self._release(self)
+
+    def drop(self) -> None:
+        for name in ("_original", "_matcher"):
+            vars(self).pop(name, None)
+
+    @property
+    def banned(self) -> list[int]:
+        """The ids that may not come next, even though `allowed` gives None."""
+        return self._unthinkable if self._thinking else []
+
+    def allowed(self) -> np.ndarray | None:
+        """The ids that may come next, or None for any."""
+        if self._thinking or not self._holding:
+            return None
+        started, before = time.thread_time(), self._process.memory_info().rss
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._grown += max(0, self._process.memory_info().rss - before)
+        if self._grown > GROWTH and not self._matcher.is_error():
+            self._grown, self._matcher = 0, self._original.deep_copy()
+            self._matcher.consume_tokens(self._consumed)
+        self._spare = min(_SPARE_SECONDS, self._spare + _MASK_SECONDS) - (time.thread_time() - started)
+        if self._matcher.is_error() or self._spare < 0:
+            reason = reason_in(self._matcher.get_error()) or "it takes too long for each token"
+            raise RequestError(f"`{self.constraint.field}` can't be enforced: {reason}.", self.constraint.field)
+        bits = np.unpackbits(mask, count=self._tokenizer.vocab_size, bitorder="little")
+        bits[list(self._free)] = 1
+        return np.flatnonzero(bits.view(bool))
+
+    def consume(self, token: int) -> None:
+        free, self._free = self._free, ()
+        if self.constraint.calls_only:
+            self._watch(token)
+        elif self._thinking:
+            if token == self.constraint.closes:
+                self._thinking, self._free = False, self.constraint.blank_lines
+        elif token in free:
+            self._thinking = token == self.constraint.opens
+        else:
+            self._consumed.append(token)
+            self._matcher.consume_token(token)
+
+    def _watch(self, token: int) -> None:
+        """Text is free up to the tag that opens a call, however that is spelled, and again once the grammar is met."""
+        text = self._tail + self._tokenizer.decode_bytes([token]) * (not self._tokenizer.is_special_token(token))
+        self._tail = text[1 - len(_TRIGGER) :]
+        if self._holding:
+            self._hold([token])
+        if not self._holding and _TRIGGER in text:
+            self._matcher.rollback(len(self._consumed))
+            self._consumed = []
+            self._hold(self._tokenizer.tokenize_bytes(text.rpartition(_TRIGGER)[2]))
+
+    def _hold(self, tokens: list[int]) -> None:
+        """A token that was forced, as at the end of a thinking budget, may break the call off."""
+        count = self._matcher.try_consume_tokens(tokens)
+        self._consumed += tokens[:count]
+        self._holding = count == len(tokens) and not self._matcher.is_accepting()
