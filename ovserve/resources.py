@@ -9,7 +9,7 @@ import psutil
 from ovserve.graphs import posix
 
 _MOST_DESCRIPTORS = 16_384
-_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def own_memory() -> int:
@@ -23,6 +23,7 @@ def own_memory() -> int:
 def free_promptly() -> None:
     """Left alone, glibc keeps freed blocks of up to 32 MiB for reuse, apart for each thread."""
     _tell_glibc("mallopt", _M_MMAP_THRESHOLD, 1 << 20)
+    _tell_glibc("mallopt", _M_TRIM_THRESHOLD, 4 << 20)
     _tell_glibc("mallopt", _M_ARENA_MAX, 2)
 
 

@@ -82,7 +82,7 @@ class Target:
                     stack.callback(lambda held: held.transport.abort(), writer)
                     writer.write(sent)
             await asyncio.sleep(self.seconds)
-        return Counter(left=count)  # type: ignore[arg-type]
+        return Outcomes({"left": count})
 
 
 async def idle_connections(target: Target) -> Outcomes:
@@ -98,8 +98,7 @@ async def unfinished_headers(target: Target) -> Outcomes:
 
 
 async def stalled_uploads(target: Target) -> Outcomes:
-    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {LARGE}\r\n\r\n".encode()
-    return await target.hold(target.rest_port, 1050, head + b" " * 400_000)
+    return await target.hold(target.rest_port, 1050, _head(LARGE) + b" " * 400_000)
 
 
 async def many_images(target: Target) -> Outcomes:
@@ -167,8 +166,17 @@ async def piled_logprobs(target: Target) -> Outcomes:
     return await target.post(CHAT, [body], endless=True)
 
 
+async def unread_stream(target: Target) -> Outcomes:
+    body = target.chat(n=128, ignore_eos=True, max_tokens=None, logprobs=True, top_logprobs=20, stream=True)
+    return await target.hold(target.rest_port, 1, _head(len(body)) + body)
+
+
 async def looping_template(target: Target) -> Outcomes:
     return await target.post(CHAT, [target.chat(chat_template_kwargs={"runaway": True})] * 40, endless=True)
+
+
+def _head(length: int) -> bytes:
+    return f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n".encode()
 
 
 @cache
@@ -197,5 +205,6 @@ CLIENTS: dict[Callable[[Target], Coroutine[Any, Any, Outcomes]], set[Any]] = {
     large_enum: {200, 429},
     endless_replies: {200, "left", 429},
     piled_logprobs: {200, "left", 413, 429},
+    unread_stream: _HELD,
     looping_template: {"left", 400, 429},
 }

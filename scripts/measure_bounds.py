@@ -117,7 +117,7 @@ def main() -> None:
         multiprocessing.get_context("forkserver"),
     )
     spawning.set_forkserver_preload(["__main__"])
-    rows = [("client", "peak MiB", "slowest chat, s", "slowest health, s", "its requests")]
+    rows: list[tuple[str, ...]] = [("client", "peak MiB", "slowest chat, s", "slowest health, s", "its requests")]
     with tempfile.TemporaryDirectory() as folder:
         repository, log = Path(folder, "models"), Path(folder, "log")
         shutil.copytree(convert_toy(repository), repository / OTHER / "1")

@@ -40,7 +40,7 @@ def of_call(meter: Meter, name: str, subject: Any, arguments: list[Any]) -> int:
     if name in _PADDING:
         return written(meter, subject) + _largest(arguments) * (ITEM_BYTES if name != "center" else 4)
     if name in _SPLITTING and isinstance(subject, str | bytes):
-        given = arguments[0] if arguments and isinstance(arguments[0], type(subject)) else None
+        given: Any = arguments[0] if arguments and isinstance(arguments[0], type(subject)) else None
         return meter.weigh(subject) + ITEM_BYTES * (subject.count(given) if given else len(subject) // 2)
     if name in _ITEMISING:
         return sum(

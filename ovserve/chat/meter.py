@@ -132,7 +132,7 @@ class Meter:
     def _forget_the_dead(self) -> None:
         """The youngest first, as it may be all that holds an older one."""
         weights = {key: weight for key, (_, weight) in self._weights.items()}
-        made, alive = list(dict(zip(map(id, self._made), self._made, strict=True)).values()), []
+        made, alive = list(dict(zip(map(id, self._made), self._made, strict=True)).values()), list[Any]()
         self._weights, self._made = {}, alive
         made.append(object())
         value = made.pop()

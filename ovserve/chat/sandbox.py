@@ -96,7 +96,7 @@ class _Environment(ImmutableSandboxedEnvironment):
             return None
         return lambda *given, **named: _run("format", wrapper, value.__self__, given, named)
 
-    def call(self, context: Context, function: Any, /, *given: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *given: Any, **named: Any) -> Any:
         named.pop("_loop_vars", None)  # these are for a function that takes the context, and there is none
         named.pop("_block_vars", None)
         if type(function) is Macro:  # which ticks, and whose text is kept as it is joined
@@ -111,7 +111,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         return meter.keep(context.call(function, *given, **named))
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         return _concatenated(pieces if isinstance(pieces, list) else list(pieces))
 
 
@@ -168,7 +168,7 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return metered
 
 
-def _on_numbers(test: Callable[..., bool]) -> Callable[..., bool]:
+def _on_numbers(test: Any) -> Callable[..., bool]:
     return lambda value, *given: not isinstance(value, str | bytes) and test(value, *given)
 
 

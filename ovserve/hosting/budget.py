@@ -11,7 +11,6 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
@@ -196,7 +195,10 @@ class Account:
         # Only the work is counted, and not a task that the request happens to start, such as a model's loading.
         before, context = self.used, contextvars.copy_context()
         context.run(CURRENT.set, self)
-        counted = partial(context.run, work)
+
+        def counted() -> T:
+            return context.run(work)
+
         try:
             while True:
                 try:

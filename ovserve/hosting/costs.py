@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import islice
 
 from ovserve.chat.generation import Generation
 from ovserve.chat.replies import Delta
@@ -18,6 +19,7 @@ _INPUT_COPIES, _OUTPUT_COPIES = 3, 5
 _ELEMENT_BYTES = 120
 # The tokenizers library keeps about 70 bytes for a token, and aligns each byte of the text that it is working on.
 _ENCODED_BYTES, _ALIGNED_BYTES = 100, 150
+_MOST_TEXTS = 10_000  # an encoder refuses more before it reads any
 _VECTOR_COPIES = 16  # as Python's floats, and then as text
 
 
@@ -44,7 +46,7 @@ def of_call(task: Task, signature: Signature, inputs: Mapping[str, Tensor]) -> t
     outputs = sum(_output_bytes(port.datatype, port.shape, batch, size) for port in signature.outputs)
     if task == "tensors":
         return running + outputs * _OUTPUT_COPIES, outputs
-    longest = max((len(item) for tensor in texts for item in tensor.items()), default=0)
+    longest = max((len(item) for tensor in texts for item in islice(tensor.items(), _MOST_TEXTS)), default=0)
     running += size * _ENCODED_BYTES + longest * _ALIGNED_BYTES
     if query := inputs.get("query"):  # each document's row has a copy of its tokens, and of their types
         running += len(query.data) * batch * 8

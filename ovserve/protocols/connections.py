@@ -58,6 +58,9 @@ class Connections:
         self._listeners: list[socket.socket] = []
         self._tasks = [asyncio.create_task(self._sweep())]
 
+    def count(self) -> int:
+        return len(self._open)
+
     @property
     def crowded(self) -> bool:
         """The last places are kept for health checks, and for telling others to come back."""

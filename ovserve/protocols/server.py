@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ from ovserve.graphs import posix
 from ovserve.hosting.host import ModelHost
 from ovserve.protocols.access import Access
 from ovserve.protocols.connections import Connections, share_connections
+from ovserve.protocols.grpc_connections import GrpcConnections
 from ovserve.protocols.rest import build_application
 from ovserve.resources import claim_descriptors, free_promptly
 
@@ -51,6 +52,7 @@ async def serving(
     """Gives the addresses. The server answers at once, and is ready when its models are."""
     addresses, tls = [], access.tls()
     for_rest, for_grpc = share_connections(claim_descriptors(), host.budget.ceiling, with_grpc=bool(grpc))
+    rest_connections: Callable[[], int] = int
     async with AsyncExitStack() as stack:
         if rest:
             # Cancelling the handler of a client that has left is what cancels its request.
@@ -67,17 +69,19 @@ async def serving(
             assert runner.server
             connections = Connections(runner.server, tls, for_rest, host.limits, host.budget)
             stack.push_async_callback(connections.close)
+            rest_connections = connections.count
             for address in rest.addresses:
                 port = await connections.listen(address, rest.port)
                 addresses.append(f"{'https' if tls else 'http'}://{rest.authority(address, port)}/v1")
         if grpc:
             from ovserve.protocols.grpc_server import build_server, listen  # not needed without it, and large
 
-            server = build_server(host, access, for_grpc)
+            server = build_server(host, access, channels := GrpcConnections(for_grpc))
             for address in grpc.addresses:
-                port = listen(server, grpc.authority(address, grpc.port), access)
+                channels.ports.add(port := listen(server, grpc.authority(address, grpc.port), access))
                 addresses.append(f"gRPC {grpc.authority(address, port)}")
             await server.start()
+            stack.callback(asyncio.create_task(channels.keep_room(rest_connections)).cancel)
             stack.push_async_callback(server.stop, _LAST_WRITES_SECONDS)
         stack.push_async_callback(host.close)
         await host.start()

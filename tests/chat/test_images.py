@@ -10,16 +10,19 @@ import transformers
 from PIL import Image
 
 import ovserve
+from ovserve.chat.attachments import Attachments
 from ovserve.chat.images import ImageReader
 from ovserve.chat.media import read_media
+from ovserve.chat.messages import ImageSource, Message
 from ovserve.engine.image_encoder import ImageEncoder
 from ovserve.engine.stored_model import StoredModel
 from ovserve.settings import Settings
 from tests.support.hub import run_cli
-from tests.support.images import draw, image_part, saved
+from tests.support.images import draw, image_part, in_base64, saved
 from tests.support.models import DIRECT, TOY, qwen_template, unpack, user
 
 SIDES = "The image is red on the left and blue on the right."
+UNREADABLE = ("../closed.png", "a" * 300, "a%00b.png", "a\0", "loop.png", "a%20b.png/c", "a/" * 9999)
 HALVES = draw(320, 224, ("red", "blue"))
 
 
@@ -83,6 +86,7 @@ def test_urls_and_files_are_read_only_where_allowed(tmp_path):
     (tmp_path / "open/folder").mkdir(parents=True)
     (tmp_path / "open/a b.png").write_bytes(b"open")
     (tmp_path / "closed.png").write_bytes(b"closed")
+    (tmp_path / "open/loop.png").symlink_to(tmp_path / "open/loop.png")
     (tmp_path / "open/link.png").symlink_to(tmp_path / "closed.png")
     with ThreadingHTTPServer(
         ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path / "open")
@@ -98,11 +102,49 @@ def test_urls_and_files_are_read_only_where_allowed(tmp_path):
             (f"http://{host}/folder", "answered 301"),
             (f"http://{host}@localhost:{server.server_port}/a%20b.png", "aren't fetched from localhost"),
             ((tmp_path / "open/link.png").as_uri(), "--media-folder"),
-            (f"{(tmp_path / 'open').as_uri()}/../closed.png", "--media-folder"),
+            *((f"{(tmp_path / 'open').as_uri()}/{name}", "--media-folder") for name in UNREADABLE),
         ):
             with pytest.raises(ovserve.RequestError, match=message):
                 read_media(url, allowing)
         server.shutdown()
+
+
+@pytest.mark.parametrize("url", ["bm90IGEgcGhvdG8K", "http://127.0.0.1/a.png", in_base64({})[:200], "%"])
+@pytest.mark.parametrize("role", ["user", "tool"])
+def test_an_unreadable_image_in_the_history_becomes_a_note(toy, role, url):
+    attachments = Attachments(ImageReader(toy.manifest.images, 32, 2**21), Settings(), 0)
+    history = [Message(role, ["See:", ImageSource(url), ImageSource(in_base64({}))]), Message("user", ["Well?"])]
+    assert len(attachments.read(history, "", 4096)) == 1
+    assert history[0].parts[1].startswith("[An image was left out here. ") and history[0].parts[2].url
+    with pytest.raises(ovserve.RequestError):
+        attachments.read([Message("user", [ImageSource(url)])], "", 4096)
+
+
+def test_a_chat_goes_on_after_a_tool_returned_a_bad_image(qwen_llm):
+    call = {"id": "c", "type": "function", "function": {"name": "get_weather", "arguments": '{"city": "Paris"}'}}
+    result = {"role": "tool", "tool_call_id": "c", "content": [{"type": "image", "image": b"not a photo"}]}
+    history = [*user("What is the weather in Paris?"), {"role": "assistant", "tool_calls": [call]}, result]
+    assert qwen_llm.chat(history + user("What is 1 + 2?"), **DIRECT).text == "The sum is 3."
+
+
+@pytest.mark.parametrize(("count", "kept"), [(100, 100), (101, 81), (120, 100), (121, 81)])
+def test_the_oldest_screenshots_are_left_out_in_steps(toy, count, kept):
+    attachments, source = Attachments(ImageReader(toy.manifest.images, 32, 2**21), Settings(), 0), in_base64({})
+    history = [Message("tool", [ImageSource(source)]) for _ in range(count)]
+    assert len(attachments.read(history, "", 10**6)) == kept
+    assert [isinstance(message.parts[0], str) for message in history] == [True] * (count - kept) + [False] * kept
+    with pytest.raises(ovserve.RequestError, match="A message may have 100 images"):
+        attachments.read([Message("user", [ImageSource(source)] * 101)], "", 10**6)
+
+
+def test_two_salts_share_nothing_of_an_image(toy):
+    reader = ImageReader(toy.manifest.images, 32, 2**21)
+    first, again, other = (reader.read(saved(HALVES), salt) for salt in "aab")
+    assert first is again and first.pixels == other.pixels and first.pixels is not other.pixels
+    encoder = ImageEncoder(StoredModel(toy.folder), Settings())
+    for image in (first, again, other):
+        encoder.encode(image).result()
+    assert encoder.computed == 2 * first.rows * first.columns
 
 
 def test_the_tower_matches_transformers(toy_fp16):
@@ -128,8 +170,12 @@ def test_an_adopted_export_sees_too(tmp_path):
 
 
 def test_a_model_without_a_tower_says_so(smol):
-    with ovserve.LLM(smol.folder) as llm, pytest.raises(ovserve.RequestError, match="doesn't take images"):
-        llm.chat(user([image_part()]))
+    with ovserve.LLM(smol.folder) as llm:
+        assert llm.chat(
+            [*user([image_part()]), {"role": "assistant", "content": "No."}, *user("Hi")], max_tokens=1
+        ).tokens
+        with pytest.raises(ovserve.RequestError, match="doesn't take images"):
+            llm.chat(user([image_part()]))
 
 
 def test_run_takes_an_image(qwen_toys, tmp_path):

@@ -10,6 +10,8 @@ from ovserve.converters.manifest import LITERAL_MARK
 from ovserve.converters.source import FolderSource
 from ovserve.converters.text_settings import read_vocabulary
 from ovserve.converters.tokenizer import converting_tokenizer
+from ovserve.graphs.posix import trim_heap
+from ovserve.resources import own_memory
 from tests.support.models import QWEN_FILES, ROOT, TOY
 
 PIECES = [*"ab1 23\n\t\r.,'sS-<>|=\0é你🎉\xa0²\ufffd", "  ", " the", *"e\u0301\u0323ك\u0651\u064eकि\u093c\u0338"]
@@ -96,3 +98,19 @@ def test_protected_control_tokens_stay_text(pair):
         reference.decode(tokens[1:-1])
         == (reference.normalizer or normalizers.Strip()).normalize_str(typed).replace("▁", " ").strip()
     )
+
+
+def test_long_words_are_not_remembered_for_ever(toy):
+    tokenizer = Tokenizer(toy.folder, toy.manifest.vocabulary)
+    trim_heap()
+    before = own_memory()
+    for extra in range(40):
+        assert len(tokenizer.encode("q" * (500_000 + extra))) == 500_000 + extra
+    trim_heap()
+    assert own_memory() - before < 50 << 20  # all twenty million letters would take 100 MB
+
+
+def test_a_pile_of_combining_marks_is_kept_whole(toy):
+    """Sorted as one run, these would take minutes."""
+    tokenizer, text = Tokenizer(toy.folder, toy.manifest.vocabulary), "x" + "\u0301\u0323" * 200_000
+    assert sorted(tokenizer.decode(tokenizer.encode(text))) == sorted(text)

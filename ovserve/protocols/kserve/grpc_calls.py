@@ -41,9 +41,9 @@ _StreamResponse = schema.message_type(f"{schema.STREAM}Response")
 class KServeGrpc:
     """Each unary call gives the fields of its response."""
 
-    def __init__(self, host: ModelHost, access: Access) -> None:
+    def __init__(self, host: ModelHost, access: Access, intake: Intake) -> None:
         self._host, self._access, self._service = host, access, KServe(host)
-        self._intake = Intake(host)
+        self._intake = intake
 
     def handler(self) -> grpc.GenericRpcHandler:
         handlers = {call: self._unary(call, getattr(self, call)) for call in schema.CALLS}
@@ -99,7 +99,7 @@ class KServeGrpc:
         async def write(response: Json, *, final: bool, error: str = "") -> None:
             response["parameters"] = {"triton_final_response": {"bool_param": final}}
             async with writing:
-                await context.write(_StreamResponse(error_message=error, infer_response=response))
+                await self._write(context, _StreamResponse(error_message=error, infer_response=response))
 
         async def run(data: list[Any], counted: asyncio.Event) -> None:
             request = _InferRequest()
@@ -131,6 +131,17 @@ class KServeGrpc:
             return
         await abort(context, refusal)
 
+    async def _write(self, context: Any, message: Any) -> None:
+        """A large message counts until its client has read it, so that can't take for ever."""
+        if (size := current_account().used) < _SLOWEST_BYTES_A_SECOND:
+            return await context.write(message)
+        writing = asyncio.ensure_future(context.write(message))  # never cancelled, as a read isn't
+        writing.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.wait([writing], timeout=self._host.limits.reader_seconds + size / _SLOWEST_BYTES_A_SECOND)
+        if not writing.done():
+            raise asyncio.CancelledError
+        return writing.result()
+
     def _unary(self, call: str, method: Callable[[Any, Any], Awaitable[Json]]) -> grpc.RpcMethodHandler:
         """On the wire it is the same as a stream of one message, and this way gRPC doesn't read it unasked."""
         request_type, response_type = (schema.message_type(call + side) for side in ("Request", "Response"))
@@ -149,8 +160,7 @@ class KServeGrpc:
                     return await abort(context, error)
                 del request
                 account.settle()
-                async with asyncio.timeout(self._host.limits.reader_seconds + account.used / _SLOWEST_BYTES_A_SECOND):
-                    return await context.write(response)
+                return await self._write(context, response)
 
         return grpc.stream_stream_rpc_method_handler(handle, None, response_type.SerializeToString)
 

@@ -22,8 +22,8 @@ _VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
 
 
 class Intake:
-    def __init__(self, host: ModelHost) -> None:
-        self._host = host
+    def __init__(self, host: ModelHost, most_reads: int) -> None:
+        self._host, self._most_reads = host, most_reads
         self._reads: dict[asyncio.Future[Any], float] = {}  # what refuses each, and when it began
         self._watcher: asyncio.Task[None] | None = None
 
@@ -33,6 +33,8 @@ class Intake:
         read, refusal = asyncio.ensure_future(context.read()), asyncio.get_running_loop().create_future()
         read.add_done_callback(lambda done: done.cancelled() or done.exception())
         self._reads[refusal] = time.monotonic()
+        if len(self._reads) > self._most_reads:  # the call that has been silent longest makes way
+            self._refuse(next(iter(self._reads)))
         if not self._watcher or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
         try:
@@ -43,6 +45,10 @@ class Intake:
             del read  # or the error would keep its message
             raise OverloadedError("The server's memory is taken up by other messages; try again shortly.")
         return None if (data := read.result()) is grpc.aio.EOF else data
+
+    def _refuse(self, refusal: asyncio.Future[None]) -> None:
+        del self._reads[refusal]
+        refusal.set_result(None)
 
     async def _watch(self) -> None:
         """Messages on their way show only in the process's size. If that grows too far, the younger half go."""
@@ -56,8 +62,7 @@ class Intake:
             if size - lowest > max(room // 3, _SLACK_BYTES):
                 unfinished = [read for read, begun in self._reads.items() if time.monotonic() - begun > _CHECK_SECONDS]
                 for refusal in unfinished[len(unfinished) // 2 :]:
-                    del self._reads[refusal]
-                    refusal.set_result(None)
+                    self._refuse(refusal)
                 lowest = size - max(room // 3, _SLACK_BYTES) + _SLACK_BYTES  # the next go if it goes on growing
 
 
