@@ -56,7 +56,7 @@ class GenaiBackend:
                     write_with_named_inputs(files, folder)
             write_vocabulary(folder)
 
-        self._text = derived(source, "genai-text", prepare)
+        self._text = derived(source, "genai-vocabulary", prepare)
         self.text_folder: Path | None = self._text
         self._folder = self._text if (self._text / EXPORTED_MODEL).is_file() else files
         self._weights = (self._folder / EXPORTED_MODEL).with_suffix(".bin")

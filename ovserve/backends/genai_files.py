@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ovserve.converters.manifest import DETOKENIZER, EXPORTED_MODEL, MANIFEST, TextSettings, read_record
+from ovserve.converters.manifest import DETOKENIZER, EXPORTED_MODEL, MANIFEST, TOKENIZER, TextSettings, read_record
 from ovserve.converters.text_only import named
 from ovserve.engine.grammar_tokenizer import grammar_tokenizer
 from ovserve.errors import ModelError
@@ -15,12 +15,23 @@ VOCABULARY = "vocabulary"
 
 
 def write_vocabulary(folder: Path) -> None:
-    """A detokenizer, from which it takes the bytes of each token for grammars. A control token has none."""
-    tokenizer = grammar_tokenizer(folder, read_record(folder / MANIFEST, TextSettings).vocabulary)
+    """A detokenizer, from which it takes the bytes of each token for grammars, and a tokenizer with the end token."""
+    vocabulary = read_record(folder / MANIFEST, TextSettings).vocabulary
+    tokenizer = grammar_tokenizer(folder, vocabulary)
+    # A token with no bytes is never allowed. It knows only one end token, so others are a byte that only free text has.
     texts = [
-        b"" if tokenizer.is_special_token(token) else tokenizer.decode_bytes([token])
+        b"\xff" * (token in vocabulary.end_tokens)
+        if tokenizer.is_special_token(token)
+        else tokenizer.decode_bytes([token])
         for token in range(tokenizer.vocab_size)
     ]
+    model = text_core().read_model(folder / TOKENIZER, config={"ENABLE_MMAP": False})
+    named_ends = [
+        token.id for token in vocabulary.added if token.text == vocabulary.template_variables.get("eos_token")
+    ]
+    for end in sorted(vocabulary.end_tokens, key=lambda token: token not in named_ends)[:1]:
+        model.set_rt_info(end, "eos_token_id")
+    ov.save_model(model, folder / VOCABULARY / TOKENIZER, compress_to_fp16=False)
     ends = np.cumsum([0, *map(len, texts)], dtype=np.int32)
     model = text_core().read_model(folder / DETOKENIZER, config={"ENABLE_MMAP": False})
     for node in model.get_ops():

@@ -5,12 +5,15 @@ import json
 import subprocess
 import sys
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from msgspec.structs import astuple
 
 from ovserve import allowance
 from ovserve.chat.formats import Format, SentFormat, Written, write_grammar
@@ -22,36 +25,42 @@ from ovserve.errors import OverloadedError, RequestError
 from ovserve.request import parse
 
 _CACHE_BYTES, _LONGEST_REQUEST, _LONGEST_EBNF = 8 << 20, 2 << 20, 512 << 10
-# A grammar of ours that is shorter than this is sure to compile soon, and in this much memory for each character.
-_SHORT, _BYTES_FOR_A_CHARACTER = 32 << 10, 150
-_TRIAL_SECONDS, _WAIT_SECONDS = 3, 30
-# Grammars are written one at a time, which bounds their memory. Short ones don't wait for long ones.
-_LANES, _PEAK_BYTES = (threading.Lock(), threading.Lock()), (16 << 20, 64 << 20)
+# A grammar of ours that is within these is sure to compile soon, and in this much memory for each character.
+_SHORT, _FEW_RULES, _BYTES_FOR_A_CHARACTER = 32 << 10, 150, 150
+# Bytes for writing a grammar, and for the process of a trial besides the grammar.
+_LIGHT_BYTES, _HEAVY_BYTES, _PROCESS_BYTES = 4 << 20, 48 << 20, 12 << 20
+_TRIALS = ((6 << 20, 0.2), (LARGEST, 3))  # bytes and seconds: an ordinary one, and then a heavy one
+_WAIT_SECONDS = 20
+
+
+class _Known(NamedTuple):
+    constraint: Constraint
+    starts_with_think: bool  # its format names the tag, and its answer may start with it
 
 
 class Constraints:
     def __init__(self, tokenizer: Tokenizer, form: CallForm, lacks: frozenset[str]) -> None:
         self._tokenizer, self._form, self._lark = tokenizer, form, "lark" not in lacks
-        self._cache = LRUCache[bytes, Constraint](_CACHE_BYTES, lambda kept: 1024 + sys.getsizeof(kept.grammar))
-        self._lock = threading.Lock()
+        self._cache = LRUCache[bytes, _Known](_CACHE_BYTES, lambda kept: 1024 + sys.getsizeof(kept.constraint.grammar))
+        self._lock, self._heavy_lock = threading.Lock(), threading.Lock()
 
     def write(
         self, response_format: Any, tools: ToolUse, *, may_think: bool, thinking: bool, salt: str = ""
     ) -> Constraint | None:
-        wanted = parse({"response_format": response_format}, SentFormat).response_format if response_format else None
+        sent = {"response_format": response_format}
+        wanted = None if response_format is None else parse(sent, SentFormat).response_format
         if tools.required or (wanted and wanted.type == "text"):
             wanted = None
         if not (wanted or tools.required or tools.strict):
             return None
-        held = {name: tools.schemas[name] if tools.required or name in tools.strict else 0 for name in tools.schemas}
-        request = json.dumps([wanted and response_format, held, sorted(tools.strict), tools.required, tools.parallel])
-        constraint = replace(self._remembered(request, salt, wanted, tools), salt=salt)
+        constraint, starts_with_think = self._remembered(wanted, tools, salt)
         allowance.spend(2 * len(constraint.grammar))
         added, encode = self._tokenizer.added, self._tokenizer.encode
-        if not may_think or constraint.calls_only or (not thinking and self._starts_with_think(request, constraint)):
-            return constraint
+        if not may_think or constraint.calls_only or (starts_with_think and not thinking):
+            return replace(constraint, salt=salt)
         return replace(
             constraint,
+            salt=salt,
             thinking=thinking,
             opens=added[THINK],
             closes=added.get(END_THINK),
@@ -59,75 +68,75 @@ class Constraints:
             unthinkable=(added[CALL],) if CALL in added else (),
         )
 
-    def _starts_with_think(self, request: str, constraint: Constraint) -> bool:
-        """Whether the format names the tag, and its answer may start with it. Then that is not thinking."""
-        if THINK not in request or constraint.field != "response_format" or '"json_' in request[:200].split(THINK)[0]:
-            return False
-        return not self._lark or _compiled(constraint.grammar).consume_tokens(list(THINK.encode()))
-
-    def _remembered(self, request: str, salt: str, wanted: Format | None, tools: ToolUse) -> Constraint:
+    def _remembered(self, wanted: Format | None, tools: ToolUse, salt: str) -> _Known:
+        held = {name: tools.schemas[name] if tools.required or name in tools.strict else 0 for name in tools.schemas}
+        request = [salt, wanted, held, sorted(tools.strict), tools.required, tools.parallel]
         field = "response_format" if wanted else "tools"
-        if len(request) > _LONGEST_REQUEST:
+        if len(text := json.dumps(request, default=astuple)) > _LONGEST_REQUEST:
             raise RequestError(
                 f"What is to be enforced of `{field}` may be at most {_LONGEST_REQUEST >> 20} MiB.", field
             )
-        key = hashlib.sha256(f"{salt!a}{request}".encode()).digest()
-        if known := self._recall(key):
-            return known
-        lane = _LANES[len(request) > _SHORT]
-        if not lane.acquire(timeout=_WAIT_SECONDS):
-            raise OverloadedError("Too many large grammars are being prepared.")
-        try:
-            with allowance.borrowed(_PEAK_BYTES[len(request) > _SHORT]):
-                write = partial(write_grammar, wanted, tools, self._form, lark=self._lark)
-                constraint = self._recall(key) or self._checked(write())
-        finally:
-            lane.release()
+        key = hashlib.sha256(text.encode()).digest()
         with self._lock:
-            if self._cache.getsizeof(constraint) <= _CACHE_BYTES:
-                self._cache[key] = constraint
-        return constraint
+            if known := self._cache.get(key):
+                return known
+        with allowance.borrowed(_LIGHT_BYTES), ExitStack() as stack:
+            on_heavy = cache(lambda: stack.enter_context(self._heavy()))
+            written = write_grammar(wanted, tools, self._form, lark=self._lark, on_heavy=on_heavy)
+            names_think = wanted is not None and any(
+                THINK in str(s) for s in (wanted.regex, wanted.grammar, wanted.choice)
+            )
+            known = self._checked(written, on_heavy, names_think=names_think)
+        with self._lock, suppress(ValueError):  # it is too large to keep
+            self._cache[key] = known
+        return known
 
-    def _recall(self, key: bytes) -> Constraint | None:
-        with self._lock:
-            return self._cache.get(key)
+    @contextmanager
+    def _heavy(self) -> Iterator[None]:
+        """Large grammars are written one at a time, and ordinary ones don't wait for them."""
+        with allowance.borrowed(_HEAVY_BYTES):
+            if not self._heavy_lock.acquire(timeout=_WAIT_SECONDS):
+                raise OverloadedError("Too many large grammars are being prepared; try again shortly.")
+            try:
+                yield
+            finally:
+                self._heavy_lock.release()
 
-    def _checked(self, written: Written) -> Constraint:
+    def _checked(self, written: Written, on_heavy: Callable[[], None], *, names_think: bool) -> _Known:
         text, field = written.text, written.field
-        size = _BYTES_FOR_A_CHARACTER * len(text)
+        size, may_start = _BYTES_FOR_A_CHARACTER * len(text), True
         try:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError(f"`{field}` holds a lone surrogate, which is not valid Unicode.", field) from None
         if not self._lark:
             error = "it is too large for openvino-genai, which runs this model" * (len(text) > _LONGEST_EBNF)
-        elif written.is_foreign or len(text) > _SHORT:
-            error, size = _try_apart(text)
+        elif written.is_foreign or names_think or len(text) > _SHORT or text.count("\n") > _FEW_RULES:
+            error, size, may_start = _try_apart(text, on_heavy)
         else:
-            error = _compiled(text).get_error()
+            matcher = LLMatcher(LLTokenizer("byte"), text, log_level=0, limits=LLParserLimits(**LIMITS))
+            matcher.compute_bitmask()
+            error = matcher.get_error()
         if error:
             raise RequestError(f"`{field}` can't be enforced: {reason_in(error)}.", field)
-        return Constraint(
-            text, calls_only=written.calls_only, size=size, field=field, form=self._form, tools=written.tools
-        )
+        facts: dict[str, Any] = {"size": size, "field": field, "form": self._form, "tools": written.tools}
+        return _Known(Constraint(text, calls_only=written.calls_only, **facts), names_think and may_start)
 
 
-def _compiled(grammar: str) -> LLMatcher:
-    return LLMatcher(
-        LLTokenizer("byte"), LLMatcher.grammar_from_lark(grammar), log_level=0, limits=LLParserLimits(**LIMITS)
-    )
-
-
-def _try_apart(grammar: str) -> tuple[str, int]:
-    """The error, if there is one, and the memory that it takes."""
-    order = json.dumps({"grammar": grammar, "limits": LIMITS, "bytes": LARGEST, "seconds": _TRIAL_SECONDS}).encode()
-    try:
-        done = subprocess.run(
-            [sys.executable, "-P", trial.__file__], input=order, capture_output=True, timeout=_WAIT_SECONDS
-        )
-    except (subprocess.TimeoutExpired, OSError) as error:
-        raise OverloadedError("The server is too busy to compile a grammar.") from error
-    if done.returncode:
-        return "it is nested too deeply", 0
-    error_text, size = json.loads(done.stdout)
-    return error_text, size
+def _try_apart(grammar: str, on_heavy: Callable[[], None]) -> tuple[str, int, bool]:
+    """The error if there is one, the memory that it takes, and whether its text may start with the thinking's tag."""
+    for most, seconds in _TRIALS:
+        order = json.dumps({"grammar": grammar, "limits": LIMITS, "bytes": most, "seconds": seconds, "prefix": THINK})
+        try:
+            with allowance.borrowed(_PROCESS_BYTES + most):
+                command = [sys.executable, "-P", trial.__file__]
+                done = subprocess.run(command, input=order.encode(), capture_output=True, timeout=_WAIT_SECONDS)
+        except (subprocess.TimeoutExpired, OSError) as failure:
+            raise OverloadedError("The server is too busy to compile a grammar; try again shortly.") from failure
+        if done.returncode:
+            return "it is nested too deeply", 0, False
+        error, size, may_start = json.loads(done.stdout)
+        if error is not None:
+            return error, size, may_start
+        on_heavy()
+    return "it takes too much memory or time to compile", 0, False

@@ -1,6 +1,6 @@
 """Writes a response format, and the calls that must follow their schemas, as one grammar."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -10,6 +10,7 @@ from llguidance.gbnf_to_lark import is_lark_syntax
 from msgspec import Meta, Struct
 
 from ovserve.chat.grammars import calls, notations
+from ovserve.chat.grammars.effort import Effort, TooComplex
 from ovserve.chat.grammars.expressions import (
     ANY_TEXT,
     EMPTY,
@@ -30,7 +31,7 @@ from ovserve.chat.grammars.expressions import (
 )
 from ovserve.chat.grammars.gbnf import GbnfError, read_gbnf
 from ovserve.chat.grammars.patterns import PatternError, read_pattern
-from ovserve.chat.grammars.schemas import Effort, Schema, TooComplex
+from ovserve.chat.grammars.schemas import Schema
 from ovserve.chat.grammars.values import Grammar, Values
 from ovserve.chat.tools import ToolUse
 from ovserve.engine.constraint import CALL, CallForm
@@ -69,16 +70,18 @@ class Written:
     passed: tuple[str, ...]  # the places of the keywords that it lets pass
 
 
-def write_grammar(wanted: Format | None, tools: ToolUse, form: CallForm, *, lark: bool) -> Written:
+def write_grammar(
+    wanted: Format | None, tools: ToolUse, form: CallForm, *, lark: bool, on_heavy: Callable[[], None] = lambda: None
+) -> Written:
     """With no format and no call required, it is a grammar for what follows each `<tool_call>`."""
-    writer = _Writer(tools, form, lark)
+    writer = _Writer(tools, form, Grammar(Effort(_STEPS, on_heavy), intersects=lark))
     field = "tool_choice" if tools.required else "response_format" if wanted else "tools"
     with _explained(field):
         if tools.required:
             start = writer.calls()
         else:
             start = choice([writer.answer(wanted), writer.calls()]) if wanted else writer.strict_calls()
-        text = notations.write(pruned(start, writer.grammar.rules), writer.grammar.effort, lark=lark)
+        text = notations.write(start, writer.grammar)
     return Written(text, field, field == "tools", writer.held, writer.is_foreign, tuple(writer.passed))
 
 
@@ -96,9 +99,9 @@ def _explained(field: str) -> Iterator[None]:
 
 
 class _Writer:
-    def __init__(self, tools: ToolUse, form: CallForm, lark: bool) -> None:
-        self._tools, self._form, self._lark = tools, form, lark
-        self.grammar, self.is_foreign, self.passed = Grammar(Effort(_STEPS), intersects=lark), False, list[str]()
+    def __init__(self, tools: ToolUse, form: CallForm, grammar: Grammar) -> None:
+        self._tools, self._form, self._lark = tools, form, grammar.intersects
+        self.grammar, self.is_foreign, self.passed = grammar, False, list[str]()
         self.held = frozenset(tools.schemas) if tools.required else tools.strict
 
     def answer(self, wanted: Format) -> Expression:
@@ -141,7 +144,7 @@ class _Writer:
         source = wanted.json_schema.schema if wanted.json_schema else wanted.schema
         if source is None and wanted.type != "json_object":
             raise RequestError("`response_format` lacks its `json_schema`.", "response_format")
-        schema = Schema({"type": "object"} if source is None else source, self.grammar.effort)
+        schema = self.grammar.schema({"type": "object"} if source is None else source)
         start = (values := Values(schema, self.grammar)).rule((schema.root,))
         values.finish()
         strict = bool(wanted.strict or (wanted.json_schema and wanted.json_schema.strict))
@@ -173,7 +176,7 @@ class _Writer:
 
     def _arguments(self, name: str) -> Expression:
         with _explained("tools"):
-            schema = Schema(self._tools.schemas[name], self.grammar.effort)
+            schema = self.grammar.schema(self._tools.schemas[name])
             found = calls.arguments(self._form, schema, self.grammar, doubled=not self._tools.required)
         return self._checked(
             found, schema, f"The schema of the tool '{name}'", "tools", strict=name in self._tools.strict

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -13,13 +14,17 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from ovserve.converters.manifest import Vocabulary
 from ovserve.engine.constraint import LARGEST, LIMITS, Constraint, reason_in
 from ovserve.engine.grammar_tokenizer import grammar_tokenizer
-from ovserve.engine.guide import GROWTH, Guide
+from ovserve.engine.guide import GROWTH, Guide, Share
 from ovserve.engine.status import StepClock
 from ovserve.errors import RequestError
+from ovserve.graphs import posix
 
 # For the grammars in use, and for those that are kept in case they are asked for again.
 BUDGET, _KEPT = 2 * LARGEST + (32 << 20), 16 << 20
-_LEAST = 256 << 10
+_LEAST, _FOR_NEWCOMERS = 256 << 10, 16 << 20
+# llguidance compiles rules by recursion, and an object has a chain of them for its properties.
+_STACK_BYTES = 64 << 20
+_STARTING = threading.Lock()
 _Key = tuple[str, str]
 
 
@@ -37,6 +42,7 @@ class Grammars:
         self._folder, self._vocabulary, self._clock = folder, vocabulary, clock or StepClock()
         self._thread, self._lock = ThreadPoolExecutor(1, "ovserve-grammar"), threading.Lock()
         self._waiting: dict[Guide, None] = {}
+        self._shares = WeakValueDictionary[int, Share]()  # by a request's constraint, which its replies have in common
         # The rest belongs to the thread.
         self._running: set[Guide] = set()
         self._users, self._used = Counter[_Key](), 0
@@ -45,15 +51,23 @@ class Grammars:
 
     def guide(self, constraint: Constraint) -> Guide:
         """It must be closed, whether or not it has become ready."""
-        guide = Guide(constraint, self._vocabulary.end_tokens, self._release)
+        share = self._shares.setdefault(id(constraint), Share())
+        guide = Guide(constraint, share, self._vocabulary.end_tokens, self._release)
         with self._lock:
             self._waiting[guide] = None
-        self._thread.submit(self._admit)
+        with _STARTING:  # the first task starts the thread, and the size is the whole process's setting
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                self._thread.submit(self._admit)
+            finally:
+                threading.stack_size(usual)
         return guide
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        return grammar_tokenizer(self._folder, self._vocabulary)
+        tokenizer = grammar_tokenizer(self._folder, self._vocabulary)
+        posix.trim_heap()
+        return tokenizer
 
     def _release(self, guide: Guide) -> None:
         with self._lock:
@@ -65,6 +79,7 @@ class Grammars:
         if guide in self._running:
             self._running.remove(guide)
             guide.drop()
+            guide.share.running -= 1
             self._users[key := _key(guide.constraint)] -= 1
             self._used -= self._cost(guide.constraint)
             if not self._users[key]:
@@ -72,6 +87,9 @@ class Grammars:
                 original, size = self._originals.pop(key, None), _LEAST + guide.constraint.size
                 if original and size <= _KEPT:
                     self._kept[key] = original, size
+                elif original:
+                    del original
+                    posix.trim_heap()
             self._admit()
 
     def _cost(self, constraint: Constraint) -> int:
@@ -83,6 +101,7 @@ class Grammars:
             constraint = guide.constraint
             self._used += self._cost(constraint)
             self._users[_key(constraint)] += 1
+            guide.share.running += 1
             self._running.add(guide)
             if guide.ready.set_running_or_notify_cancel():
                 try:
@@ -93,17 +112,18 @@ class Grammars:
                     guide.ready.set_exception(error)
 
     def _next(self) -> Guide | None:
-        """The oldest of those whose grammar has the fewest replies running, so that no request takes all the room."""
+        """Requests take turns. While the first in turn waits for room, only the first reply of another may pass it."""
         with self._lock:
-            guide = min(self._waiting, key=lambda each: self._users[_key(each.constraint)], default=None)
-            if guide is None or (self._running and self._used + self._cost(guide.constraint) > self._room(guide)):
-                return None
-            del self._waiting[guide]
-        return guide
-
-    def _room(self, guide: Guide) -> int:
-        """Some is kept from further replies to one grammar, for the first reply to another."""
-        return BUDGET - (BUDGET >> 3) * bool(self._users[_key(guide.constraint)])
+            queue = sorted(self._waiting, key=lambda guide: guide.share.running)
+            for guide in queue:
+                has_replies = bool(guide.share.running)
+                if has_replies and guide is not queue[0]:
+                    break
+                room = BUDGET - _FOR_NEWCOMERS * has_replies
+                if not self._running or self._used + self._cost(guide.constraint) <= room:
+                    del self._waiting[guide]
+                    return guide
+        return None
 
     def _original(self, constraint: Constraint) -> LLMatcher:
         if (key := _key(constraint)) not in self._originals:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 
 import numpy as np
 import psutil
@@ -10,24 +11,35 @@ from llguidance import LLMatcher, LLTokenizer
 
 from ovserve.engine.constraint import CALL, Constraint, reason_in
 from ovserve.errors import RequestError
+from ovserve.graphs import posix
 
 # A matcher learns states as it goes. Past this, it is replaced by one that knows only those on the reply's own path.
-GROWTH = 2 << 20
-# All replies wait for a mask. One may take this long on average, and the first ones, which learn most, longer.
-_MASK_SECONDS, _SPARE_SECONDS = 0.025, 1.0
+GROWTH, _GROWTH_FOR_A_TOKEN = 2 << 20, 256
+# Every reply in a step waits for each mask. An ordinary one takes up to 4 ms with Qwen's vocabulary.
+_MASK_SECONDS, _SPARE_SECONDS = 0.02, 1.0
 _TRIGGER = CALL.encode()
 
 
+@dataclass
+class Share:
+    """What the replies to one request have of an engine."""
+
+    running: int = 0
+    spare_seconds: float = _SPARE_SECONDS  # for masks that take longer than their own time
+
+
 class Guide:
-    def __init__(self, constraint: Constraint, end_tokens: list[int], release: Callable[["Guide"], None]) -> None:
-        self.constraint, self._release = constraint, release
+    def __init__(
+        self, constraint: Constraint, share: Share, end_tokens: list[int], release: Callable[["Guide"], None]
+    ) -> None:
+        self.constraint, self.share, self._release = constraint, share, release
         self.ready: Future[None] = Future()  # the rest may be used once this is done
         self._thinking, self._holding = constraint.thinking, not constraint.calls_only
         # Tokens that the grammar doesn't see: one that starts the thinking, and the blank line after it.
         self._free: tuple[int, ...] = () if constraint.thinking or constraint.opens is None else (constraint.opens,)
         self._unthinkable = [*end_tokens, *constraint.unthinkable]
         self._tail, self._consumed = b"", list[int]()
-        self._grown, self._spare, self._process = 0, _SPARE_SECONDS, psutil.Process()
+        self._grown, self._process = 0, psutil.Process()
 
     def start(self, tokenizer: LLTokenizer, original: LLMatcher) -> None:
         self._tokenizer, self._original, self._matcher = tokenizer, original, original.deep_copy()
@@ -52,11 +64,13 @@ class Guide:
         started, before = time.thread_time(), self._process.memory_info().rss
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._grown += max(0, self._process.memory_info().rss - before)
-        if self._grown > GROWTH and not self._matcher.is_error():
+        if self._grown > GROWTH + _GROWTH_FOR_A_TOKEN * len(self._consumed) and not self._matcher.is_error():
             self._grown, self._matcher = 0, self._original.deep_copy()
             self._matcher.consume_tokens(self._consumed)
-        self._spare = min(_SPARE_SECONDS, self._spare + _MASK_SECONDS) - (time.thread_time() - started)
-        if self._matcher.is_error() or self._spare < 0:
+            posix.trim_heap()  # or else the next growth would go unseen
+        spare = min(_SPARE_SECONDS, self.share.spare_seconds + _MASK_SECONDS) - (time.thread_time() - started)
+        self.share.spare_seconds = spare
+        if self._matcher.is_error() or spare < 0:
             reason = reason_in(self._matcher.get_error()) or "it takes too long for each token"
             raise RequestError(f"`{self.constraint.field}` can't be enforced: {reason}.", self.constraint.field)
         bits = np.unpackbits(mask, count=self._tokenizer.vocab_size, bitorder="little")

@@ -107,6 +107,11 @@ def test_what_ends_a_reply(toy):
     assert len(longer) > len(tokens) + 2
 
 
+def test_a_format_that_allows_nearly_any_token_allows_the_end_too(toy):
+    wanted = {"type": "regex", "regex": "[^#]+"}
+    assert toy.chat("Repeat: lamp", response_format=wanted, temperature=0, max_tokens=40).text == "lamp"
+
+
 def test_a_format_holds_after_thinking_that_is_free_or_cut_short(toy):
     ask = partial(toy.chat, "What is 37 + 45?", temperature=0, max_tokens=200)
     wanted, thoughts = {"type": "regex", "regex": r"Sum: \d\d!"}, ask(reasoning_effort="high").reasoning

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from ovserve import RequestError
 from ovserve.chat.grammars.automata import Automaton
+from ovserve.chat.grammars.effort import Effort
 from ovserve.chat.grammars.patterns import read_pattern
 from tests.support.grammars import FORMS, Enforced, matches
 from tests.support.schemas import EXAMPLES, SCHEMAS, validator_of
@@ -169,7 +170,7 @@ TEXTS = ["".join(letters) for length in range(4) for letters in itertools.produc
 @given(st.lists(st.tuples(ATOMS, st.sampled_from(["", "", "*", "?", "+"])), max_size=5))
 def test_a_pattern_means_what_it_means_to_python(parts):
     pattern = "".join(atom + sign * (atom not in "^$|" and atom != "a{2}") for atom, sign in parts)
-    (expression, exact), automaton = read_pattern(pattern), Automaton(10**7)
+    (expression, exact), automaton = read_pattern(pattern), Automaton(Effort(10**8))
     for text in TEXTS:
         found, expected = automaton.matches(expression, text), bool(re.search(pattern, text))
         assert found == expected if exact else found >= expected, text

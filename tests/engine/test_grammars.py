@@ -1,6 +1,7 @@
 """What grammars may cost an engine."""
 
 import itertools
+from concurrent.futures import as_completed
 from dataclasses import replace
 
 import pytest
@@ -41,19 +42,21 @@ def test_a_grammar_is_compiled_once_for_each_salt(grammars, monkeypatch):
 
 
 def test_replies_wait_for_room_and_a_small_grammar_doesnt_wait_for_them(grammars):
-    large = [grammars.guide(replace(DIGITS, size=LARGEST // 4, salt="large")) for _ in range(20)]
+    large = list(map(grammars.guide, [replace(DIGITS, size=LARGEST // 4, salt="large")] * 20))
+    large.append(grammars.guide(replace(DIGITS, size=LARGEST, salt="largest")))
     large[0].ready.result(10)
     ready(grammars, DIGITS)
     running = [guide for guide in large if guide.ready.done()]
     assert 1 < len(running) < BUDGET / (LARGEST // 4)
-    large.pop().close()  # one that gave up while it waited
-    for guide in large:
-        guide.ready.result(10)
-        guide.close()
+    large.pop(-2).close()  # one that gave up while it waited
+    guides = {guide.ready: guide for guide in large}
+    for done in as_completed(guides, 10):
+        done.result()
+        guides[done].close()
 
 
 def test_a_matcher_that_has_grown_is_replaced_by_one_in_the_same_place(grammars, tokenizer, monkeypatch):
-    monkeypatch.setattr(guide_module, "GROWTH", -1)
+    monkeypatch.setattr(guide_module, "GROWTH", -(1 << 20))
     guide = ready(grammars, DIGITS)
     for token in tokenizer.encode("12!"):
         assert token in guide.allowed()

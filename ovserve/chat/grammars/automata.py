@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import reduce
 from itertools import pairwise
 
+from ovserve.chat.grammars.effort import Effort
 from ovserve.chat.grammars.expressions import (
     ANY_TEXT,
     EMPTY,
@@ -32,10 +33,10 @@ _MOST_SEARCHED = 600
 
 
 class Automaton:
-    """Each question raises `Unenforceable` once all of them together have taken more than `work` steps."""
+    """Once its questions have had their share of the effort, each raises `Unenforceable`, and the rest can go on."""
 
-    def __init__(self, work: int) -> None:
-        self._work = work
+    def __init__(self, effort: Effort) -> None:
+        self._effort, self._work = effort, effort.steps // 4
         self._after: dict[tuple[Expression, int], Expression] = {}
 
     def matches(self, expression: Expression, text: str) -> bool:
@@ -85,6 +86,7 @@ class Automaton:
         self._work -= steps
         if self._work < 0:
             raise Unenforceable
+        self._effort.spend(2 * steps)
 
     def _leading(self, items: tuple[Expression, ...]) -> Iterator[tuple[int, Expression]]:
         """The items of a sequence in which its first character may be."""

@@ -13,8 +13,8 @@ KINDS = NUMBERS | {"null", "boolean", "string", "array", "object"}
 _TYPES = {kind: frozenset({kind}) for kind in KINDS - {"fraction"}} | {"number": NUMBERS}
 _KIND_OF = {type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
 
-_ONE = ("not", "if", "then", "else", "items", "additionalItems", "contains", "unevaluatedItems")
-_ONE += ("additionalProperties", "propertyNames", "unevaluatedProperties")  # type: ignore[assignment]
+_ONE = {"not", "if", "then", "else", "items", "additionalItems", "contains", "unevaluatedItems"}
+_ONE |= {"additionalProperties", "propertyNames", "unevaluatedProperties"}
 _MANY, _NAMED = ("allOf", "anyOf", "oneOf", "prefixItems"), ("properties", "patternProperties", "dependentSchemas")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _COUNTS = tuple(f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains"))

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from itertools import groupby
 
 from ovserve.chat.grammars.expressions import (
+    ANY_TEXT,
     EMPTY,
     NOTHING,
     Both,
@@ -27,15 +28,15 @@ from ovserve.chat.grammars.expressions import (
     repeat,
     sequence,
 )
-from ovserve.chat.grammars.schemas import Effort
-from ovserve.chat.grammars.values import MOST_STATES
+from ovserve.chat.grammars.values import MOST_STATES, Grammar
 
 _DEEPEST, _MANY_TEXTS = 8, 32
+_NO_TEXT = r"/[^\s\S]/"
 
 
 class _Printer(ABC):
-    def __init__(self, effort: Effort) -> None:
-        self._effort, self._lines, self._names = effort, list[str](), dict[Expression, str]()
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar, self._lines, self._names = grammar, list[str](), dict[Expression, str]()
 
     @abstractmethod
     def _line(self, name: str, body: str) -> str: ...
@@ -49,7 +50,7 @@ class _Printer(ABC):
         return "\n".join(reversed(self._lines))
 
     def _define(self, name: str, body: str) -> None:
-        self._effort.spend(len(body) >> 1)
+        self._grammar.effort.spend(len(body) >> 1)
         self._lines.append(self._line(name, body))
 
     def _named(self, expression: Expression, in_lexeme: bool) -> str:
@@ -59,7 +60,7 @@ class _Printer(ABC):
         return self._names[key]
 
     def _text(self, expression: Expression, in_lexeme: bool, depth: int = 0) -> str:
-        self._effort.spend(3)
+        self._grammar.effort.spend(3)
         if depth > _DEEPEST and isinstance(expression, Sequence | Choice | Repeat):
             return self._named(expression, in_lexeme)
         match expression:
@@ -102,6 +103,16 @@ def _class(expression: Characters, escape: str) -> str:
     return f"[{'^' * is_wide}{''.join(spans)}]"
 
 
+def _open_ended(expression: Expression) -> Expression:
+    """Once any bytes may follow, llguidance sees at once that a negation has failed. With any text, it must search."""
+    match expression:
+        case Sequence((*start, last)):
+            return sequence(*start, _open_ended(last))
+        case Choice(items):
+            return choice(map(_open_ended, items))
+    return Lark(f"(~{_NO_TEXT})") if expression == ANY_TEXT else expression
+
+
 class _LarkPrinter(_Printer):
     def _line(self, name: str, body: str) -> str:
         return f"{name}: {body}"
@@ -113,10 +124,11 @@ class _LarkPrinter(_Printer):
             case Characters():
                 return "/" + _class(expression, r"\x{{{:x}}}") + "/"
             case Both(item, other, negated):
+                other = _open_ended(other) if negated else other
                 return f"({self._named(item, True)} & {'~' * negated}{self._named(other, True)})"
             case Lark(source):
                 return source
-        return r"/[^\s\S]/"
+        return _NO_TEXT
 
 
 class _EbnfPrinter(_Printer):
@@ -138,7 +150,7 @@ class _EbnfPrinter(_Printer):
 
     def _states(self, start: Both, prefix: str) -> Rules:
         """This notation can't match two expressions at once, so each state of their automaton is a rule."""
-        automaton, rules = self._effort.automaton, Rules()
+        automaton, rules = self._grammar.automaton, Rules()
         names = {state: f"{prefix}_{number}" for number, state in enumerate(automaton.states(start, 4 * MOST_STATES))}
         for state, name in names.items():
             moves = automaton.moves(state)
@@ -150,5 +162,5 @@ class _EbnfPrinter(_Printer):
         return kept
 
 
-def write(rules: Rules, effort: Effort, *, lark: bool) -> str:
-    return (_LarkPrinter if lark else _EbnfPrinter)(effort).print(rules)
+def write(start: Expression, grammar: Grammar) -> str:
+    return (_LarkPrinter if grammar.intersects else _EbnfPrinter)(grammar).print(pruned(start, grammar.rules))

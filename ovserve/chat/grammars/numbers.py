@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from ovserve.chat.grammars.automata import Automaton
+from ovserve.chat.grammars.effort import Effort
 from ovserve.chat.grammars.expressions import (
     EMPTY,
     NOTHING,
@@ -28,6 +29,7 @@ _PLACES, _SIGNIFICANT, _MOST_STATES = 20, 17, 3000
 # Past this a float holds no exact multiples.
 _EXACT = 10**15 - 1
 _DIGIT = characters([(48, 57)])
+_State = tuple[Expression, int, int | None]  # what may follow, the remainder, and the decimal places so far
 
 
 def exactly(number: float) -> Fraction:
@@ -123,14 +125,13 @@ def _between(low: str, high: str, whole: int, significant: int = 0) -> Expressio
     return optional(digits) if may_end else digits
 
 
-def multiples(numbers: Numbers, name: str, automaton: Automaton) -> Rules:
+def multiples(numbers: Numbers, name: str, effort: Effort, automaton: Automaton) -> Rules:
     """Rules that do the long division, of which `name` is the first. A regex for it would be enormous."""
     assert numbers.step
     places = next(count for count in range(400) if (numbers.step * 10**count).denominator == 1)
-    divisor = int(numbers.step * 10**places)
-    # A state is what may follow, the remainder, and how many decimal places have been read.
-    State = tuple[Expression, int, int | None]
-    start: State = (numbers.spellings(), 0, None)
+    if (divisor := int(numbers.step * 10**places)) > _MOST_STATES:
+        raise Unenforceable
+    start: _State = (numbers.spellings(), 0, None)
     names, pending, rules = {start: name}, [start], Rules()
     moves: dict[Expression, dict[str, Expression]] = {}
     while pending:
@@ -138,7 +139,7 @@ def multiples(numbers: Numbers, name: str, automaton: Automaton) -> Rules:
         if rest not in moves:
             following = automaton.moves(rest).items()
             moves[rest] = {chr(c): after for after, spans in following for a, b in spans for c in range(a, b + 1)}
-        targets: dict[State, str] = {}
+        targets: dict[_State, str] = {}
         for character, after in moves[rest].items():
             if not character.isdigit():
                 target = (after, remainder, 0 if character == "." else None)
@@ -152,6 +153,7 @@ def multiples(numbers: Numbers, name: str, automaton: Automaton) -> Rules:
             if target not in names:
                 names[target] = f"{name}_{len(names)}"
                 pending.append(target)
+        effort.spend(250)
         if len(names) > _MOST_STATES:
             raise Unenforceable
         ends = automaton.may_end(rest) and not remainder * 10 ** (places - (read or 0)) % divisor

@@ -10,6 +10,7 @@ from functools import cached_property, reduce
 from typing import Any
 
 from ovserve.chat.grammars.automata import Automaton
+from ovserve.chat.grammars.effort import Effort
 from ovserve.chat.grammars.expressions import ANY_TEXT, Expression, Unenforceable, without
 from ovserve.chat.grammars.negation import UNLIKE, negated
 from ovserve.chat.grammars.nodes import ANYTHING, KINDS, NEVER, NUMBERS, Document, Node, kind_of
@@ -20,22 +21,6 @@ from ovserve.chat.grammars.string_formats import FORMATS
 Term = tuple[Node, ...]  # schemas that all hold
 _MOST_BRANCHES, _DEEPEST_PROBE = 512, 3
 _NO_COUNT = 1 << 24  # no reply is this long
-
-
-class TooComplex(Exception):
-    pass
-
-
-class Effort:
-    """Bounds the time, and so the memory, that the schemas of one request may take. A step is about a microsecond."""
-
-    def __init__(self, steps: int) -> None:
-        self._steps, self.automaton = steps, Automaton(steps // 4)
-
-    def spend(self, steps: int) -> None:
-        self._steps -= steps
-        if self._steps < 0:
-            raise TooComplex
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,8 +80,8 @@ def identity(value: Any) -> Any:
 
 
 class Schema:
-    def __init__(self, source: Any, effort: Effort) -> None:
-        self._document, self.effort = Document(source), effort
+    def __init__(self, source: Any, effort: Effort, automaton: Automaton) -> None:
+        self._document, self._effort, self._automaton = Document(source), effort, automaton
         self.root = self._document.node(source, "#")
         self.invalid = self._document.invalid
         self.passed: dict[str, str] = {}  # the keywords that can't be enforced, by their places
@@ -128,10 +113,10 @@ class Schema:
         return any(self.fits_branch(value, branch) for branch in self.branches(term))
 
     def member(self, branch: Branch, key: str) -> Term:
-        self.effort.spend(3 + len(branch.parts))
+        self._effort.spend(3 + len(branch.parts))
         if not all(self.fits(key, (names,)) for _, names in branch.each("propertyNames")):
             return (NEVER,)
-        return self.members(branch, key, lambda pattern: self.effort.automaton.matches(pattern, key))
+        return self.members(branch, key, lambda pattern: self._automaton.matches(pattern, key))
 
     def members(self, branch: Branch, key: str | None, matches: Callable[[Expression], bool]) -> Term:
         """What holds for the value of a key that is known by the patterns that it matches, and perhaps by name."""
@@ -167,7 +152,7 @@ class Schema:
             yield part, UNLIKE, without(ANY_TEXT, unlike)
 
     def _pattern(self, text: str) -> tuple[Expression, bool]:
-        self.effort.spend(5 if text in self._derived else 15 * min(len(text), 20_000))
+        self._effort.spend(5 if text in self._derived else 15 * min(len(text), 20_000))
         return self._once(text, lambda: read_pattern(text))
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:
@@ -183,14 +168,14 @@ class Schema:
 
     def _narrow(self, branch: Branch, node: Node) -> list[Branch]:
         keywords = node.keywords
-        self.effort.spend(10 + len(branch.parts) + len(keywords.get("properties", ())))
+        self._effort.spend(10 + len(branch.parts) + len(keywords.get("properties", ())))
         if not keywords or node in branch.parts:
             return [branch]
         kinds, values = branch.kinds & keywords.get("type", KINDS), branch.values
         for name in ("enum", "const") if kinds else ():
             if name in keywords:
                 listed = keywords[name] if name == "enum" else [keywords[name]]
-                self.effort.spend(2 * len(listed))
+                self._effort.spend(2 * len(listed))
                 own = {identity(value): value for value in listed}
                 values = own if values is None else {key: value for key, value in own.items() if key in values}
         kinds = kinds if values is None else kinds & {kind for kind, _ in values}
@@ -306,7 +291,7 @@ class Schema:
                 return kind not in ("null", "boolean")
             if kind == "string":
                 with suppress(Unenforceable):
-                    return self.effort.automaton.is_empty(*(pattern for *_, pattern in self.patterns(branch)))
+                    return self._automaton.is_empty(*(pattern for *_, pattern in self.patterns(branch)))
             if kind == "array":
                 return any(lacks(branch.item(index)) for index in range(min(least, branch.tuple_length + 1)))
             return kind == "object" and any(lacks(self.member(branch, key)) for key in branch.required)
@@ -322,7 +307,7 @@ class Schema:
         return Branch(frozenset(kind for kind, _ in values), branch.parts, values) if values else None
 
     def fits_branch(self, value: Any, branch: Branch) -> bool:
-        self.effort.spend(8)
+        self._effort.spend(8)
         if (kind := kind_of(value)) not in branch.kinds or not (
             branch.values is None or identity(value) in branch.values
         ):
@@ -335,7 +320,7 @@ class Schema:
         if kind == "string":
             for part, keyword, pattern in self.patterns(branch):
                 with self.trying(part, keyword):
-                    if not self.effort.automaton.matches(pattern, value):
+                    if not self._automaton.matches(pattern, value):
                         return False
             return True
         if kind == "array":

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
+from ovserve.chat.grammars.automata import Automaton
+from ovserve.chat.grammars.effort import Effort, TooComplex
 from ovserve.chat.grammars.expressions import (
     ANY_CHARACTER,
     ANY_TEXT,
@@ -37,7 +39,7 @@ from ovserve.chat.grammars.expressions import (
 from ovserve.chat.grammars.nodes import NUMBERS
 from ovserve.chat.grammars.numbers import multiples
 from ovserve.chat.grammars.patterns import built_in
-from ovserve.chat.grammars.schemas import Branch, Effort, Schema, Term, TooComplex, term_of
+from ovserve.chat.grammars.schemas import Branch, Schema, Term, term_of
 
 # Unbounded white space lets a model fill its whole reply with it.
 SPACE = built_in(r"(?:[ \t]|\n[ \t]{0,40})?")
@@ -60,13 +62,19 @@ class Grammar:
     intersects: bool
     rules: Rules = field(default_factory=Rules)
 
+    def __post_init__(self) -> None:
+        self.automaton = Automaton(self.effort)
+
+    def schema(self, source: Any) -> Schema:
+        return Schema(source, self.effort, self.automaton)
+
     def rule(self, body: Expression) -> Rule:
         self.effort.spend(60)
         self.rules[name := f"r{len(self.rules)}"] = body
         return Rule(name)
 
     def writable(self, strings: Expression) -> Expression:
-        automaton = self.effort.automaton
+        automaton = self.automaton
         if not self.intersects:
             for part in _intersections(strings):
                 list(automaton.states(part, MOST_STATES))
@@ -125,7 +133,7 @@ class Values:
             return NOTHING
         if branch.values is not None:
             texts = (value for value in branch.values.values() if isinstance(value, str))
-            matches = self._grammar.effort.automaton.matches
+            matches = self._grammar.automaton.matches
             return choice(
                 Text(text) for text in texts if within == ANY_TEXT or "<" not in text or matches(within, text)
             )
@@ -236,8 +244,9 @@ class Values:
         numbers = branch.numbers
         if numbers.step and not (numbers.step == 1 and not numbers.fractional):
             with suppress(Unenforceable):
-                rules = multiples(numbers, name := self._grammar.rule(NOTHING).name, self._grammar.effort.automaton)
-                self._grammar.effort.spend(150 * len(rules))
+                rules = multiples(
+                    numbers, name := self._grammar.rule(NOTHING).name, self._grammar.effort, self._grammar.automaton
+                )
                 self._grammar.rules |= rules
                 return Rule(name)
             self._let_pass(branch, "multipleOf")
@@ -323,7 +332,12 @@ def _escaped(strings: Expression, known: dict[Expression, Expression]) -> Expres
                 found = repeat(_escaped(item, known), least, most)
             case _:
                 assert isinstance(strings, Both)
-                found = Both(_escaped(strings.item, known), _escaped(strings.other, known), strings.negated)
+                other = strings.other
+                if strings.negated and isinstance(other, Sequence) and other.items[-1] == ANY_TEXT:
+                    other = sequence(_escaped(sequence(*other.items[:-1]), known), ANY_TEXT)  # for `_open_ended`
+                else:
+                    other = _escaped(other, known)
+                found = Both(_escaped(strings.item, known), other, strings.negated)
         known[strings] = found
     return known[strings]
 

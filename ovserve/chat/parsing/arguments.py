@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
+from ovserve.chat.grammars.automata import Automaton
+from ovserve.chat.grammars.effort import Effort, TooComplex
 from ovserve.chat.grammars.nodes import KINDS, NUMBERS, OBJECT
-from ovserve.chat.grammars.schemas import Branch, Effort, Schema, Term, TooComplex
+from ovserve.chat.grammars.schemas import Branch, Schema, Term
 
 T = TypeVar("T")
 # Replies are parsed on the server's event loop.
@@ -104,7 +106,7 @@ class Schemas(dict[str, dict[str, Any]]):
 
     def wanted(self, name: str) -> Wanted:
         if name in self and name not in self._wanted:
-            schema = Schema(self[name], self._effort)
+            schema = Schema(self[name], self._effort, Automaton(self._effort))
             self._wanted[name] = Wanted(schema, [(OBJECT, schema.root)])
         return self._wanted.get(name, ANY)
 
