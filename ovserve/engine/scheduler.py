@@ -1,7 +1,7 @@
 """Decides which tokens each step computes, who holds which blocks and rows, and what is kept. It sees no tensors."""
 
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +18,8 @@ PROMPT_TOKENS_BESIDE_STREAMS = 64
 # Fewer tokens than this are computed sooner than a state is saved; or than another sequence is waited for.
 _WORTH_SAVING, _WORTH_SHARING = 16, 32
 _LEAST_SCORED = 16
+# Looking compares a prompt with the whole prefix cache, and little changes until a sequence leaves.
+_STEPS_BETWEEN_LOOKS = 32
 _SHORTEST_INTERVAL, _MOST_INTERVALS = 1024, 8
 
 
@@ -43,6 +45,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self._copies: list[tuple[int, int]] = []
         self._steps = 0
+        self._blocked: dict[Sequence, int] = {}  # the step at which one that found no room looks again
 
     def add(self, sequence: Sequence) -> None:
         sequence.waiting_since = self._steps
@@ -130,8 +133,9 @@ class Scheduler:
         """No sequence is put out for them."""
         sequence, rows = chunk.sequence, count * self._recurrent
         blocks = max(0, blocks_for(chunk.end + count) - len(sequence.blocks))
-        if chunk.rows[1] != sequence.row or not self._make_room(blocks, rows):
+        if chunk.rows[1] != sequence.row or not self._could_make_room(blocks, rows):
             return chunk
+        self._make_room(blocks, rows)
         sequence.blocks += [self.space.blocks.take() for _ in range(blocks)]
         spare = tuple(self.space.rows.take() for _ in range(rows))
         return Chunk(sequence, chunk.start, 1 + count, chunk.rows + spare, int(self._recurrent), count)
@@ -161,6 +165,8 @@ class Scheduler:
 
     def _try_to_start(self, sequence: Sequence) -> bool:
         """False if there is no room for it. It may turn out to wait for another sequence instead."""
+        if self._steps < self._blocked.get(sequence, 0):
+            return False
         # The last token is always computed, for its scores.
         reusable = len(sequence.tokens) - 1 if sequence.scored is None else sequence.scored
         keys, sequence.awaits = sequence.keys(reusable), None
@@ -176,6 +182,7 @@ class Scheduler:
         start = partial(self._start, sequence, delegated=delegated)
         if started := start(match) or (not self.running and start(Match())):
             self._plan_saves(sequence, shared)
+        self._blocked = {} if started else {sequence: self._steps + _STEPS_BETWEEN_LOOKS}
         return started
 
     def _delegates(self, sequence: Sequence, cached: int) -> bool:
@@ -203,7 +210,7 @@ class Scheduler:
         whole = blocks[: match.length // BLOCK_TOKENS]
         # A spare block for each running sequence keeps a newcomer from being evicted at once.
         needed = blocks_for(len(sequence.tokens)) - len(whole)
-        if not (self.space.has_room(needed + len(self.running), 1) or self._could_make_room(whole, rows, needed)):
+        if not self._could_make_room(needed + len(self.running), 1, whole, rows):
             return False
         if match.entry:
             self.cache.touch(match.entry)
@@ -222,11 +229,16 @@ class Scheduler:
         self.running.append(sequence)
         return True
 
-    def _could_make_room(self, blocks: list[int], rows: tuple[int, ...], needed: int) -> bool:
-        """The cache isn't emptied for a sequence that would not fit even so."""
-        held_blocks = set(blocks).union(*(sequence.blocks for sequence in self.running))
-        held_rows = {*rows, *(row for s in self.running for row in (s.row, s.saved_row) if row is not None)}
-        return self.space.can_hold(len(held_blocks) + needed + len(self.running), len(held_rows) + 1)
+    def _could_make_room(
+        self, blocks: int, rows: int, kept_blocks: Iterable[int] = (), kept_rows: Iterable[int] = ()
+    ) -> bool:
+        """The cache isn't emptied for what would not fit even so. What is `kept` of it is about to be used."""
+        if self.space.has_room(blocks, rows):
+            return True
+        held_blocks = set(kept_blocks).union(*(sequence.blocks for sequence in self.running))
+        cached_rows = Counter(row for entry in self.cache.entries for row in entry.rows)
+        held_rows = {*kept_rows, *(self.space.rows.holders - cached_rows)}
+        return self.space.can_hold(len(held_blocks) + blocks, len(held_rows) + rows)
 
     def _make_room(self, blocks: int, rows: int) -> bool:
         while not self.space.has_room(blocks, rows):
@@ -285,6 +297,7 @@ class Scheduler:
 
     def _evict(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        self._blocked.clear()
         self.space.blocks.drop(sequence.blocks)
         self.space.rows.drop(row for row in (sequence.row, sequence.saved_row) if row is not None)
         sequence.computed, sequence.blocks, sequence.row, sequence.saved_row = 0, [], ZERO_ROW, None

@@ -74,3 +74,22 @@ def test_a_long_prompt_in_a_small_budget_thins_its_states_and_finishes():
     machine = Machine(Capacity(256, 2, blocks=900, rows=100, block_bytes=1, row_bytes=48, budget=900 + 2 * 48))
     tokens = list(range(28_000))
     assert [machine.finish(machine.start(tokens, boundaries=(27_990,)))[0] for _ in range(2)] == [0, 27_990]
+
+
+def test_drafts_that_wont_fit_leave_the_cache_alone():
+    machine = Machine(replace(ROOMY, rows=5))
+    machine.finish(machine.start(range(100)))
+    stream, entries = machine.start([7] * 5), list(machine.scheduler.cache.entries)
+    machine.step()
+    assert machine.step(drafts=7) == {stream: 1} and machine.scheduler.cache.entries == entries != []
+    assert machine.step(drafts=3) == {stream: 4}
+
+
+def test_a_blocked_request_seldom_searches_the_cache_and_starts_as_soon_as_it_can(monkeypatch):
+    machine, searches = Machine(replace(ROOMY, blocks=20)), []
+    first, second = machine.start([1] * 400), machine.start([2] * 400)
+    find = machine.scheduler.cache.find
+    monkeypatch.setattr(machine.scheduler.cache, "find", lambda *arguments: searches.append(1) or find(*arguments))
+    assert not any(second in machine.step() for _ in range(70)) and len(searches) < 7
+    machine.scheduler.remove(first)
+    assert second in machine.step()
