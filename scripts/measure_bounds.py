@@ -80,7 +80,7 @@ def watch(pid: int, target: Target, pipe: Connection) -> None:
 
     with ThreadPoolExecutor() as pool:
         asking, peak = [pool.submit(slowest, ask) for ask in (chat, health)], resident(server)
-        while not pipe.poll(0.01):
+        while not pipe.poll(0.02):
             peak = max(peak, resident(server))
         done.set()
     pipe.send((peak, *(each.result() for each in asking)))

@@ -17,7 +17,9 @@ def test_a_short_soak(toy):
 
 @pytest.mark.slow
 def test_no_hostile_client_passes_the_memory_limit_or_keeps_a_short_chat_waiting():
-    line = [sys.executable, ROOT / "scripts/measure_bounds.py", "--seconds", "2"]
+    clients = "idle_connections many_images large_bodies empty_arrays counted_tokens large_grpc_messages large_enum"
+    clients = [*clients.split(), "endless_replies", "looping_template"]
+    line = [sys.executable, ROOT / "scripts/measure_bounds.py", "--seconds", "2", *clients]
     done = subprocess.run(line, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert all(name in done.stdout for name in ("idle_connections", "many_images", "large_enum", "looping_template"))
+    assert all(name in done.stdout for name in clients)

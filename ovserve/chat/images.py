@@ -30,6 +30,15 @@ _KEPT = LRUCache[tuple[object, ...], Image](64 << 20, lambda image: len(image.pi
 _KEPT_LOCK = threading.Lock()
 
 
+def kept_bytes() -> int:
+    return int(_KEPT.currsize)
+
+
+def forget_kept() -> None:
+    with _KEPT_LOCK:
+        _KEPT.clear()
+
+
 class ImageReader:
     def __init__(self, settings: ImageSettings, token_side: int, max_pixels: int) -> None:
         self._side, self._most = token_side, min(settings.max_pixels, max_pixels)

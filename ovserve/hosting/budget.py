@@ -40,6 +40,7 @@ class Budget:
         self.capacity = 0
         self.ceiling = 0  # the capacity once models have finished loading and leaving
         self.used = 0
+        self.overdrawn = False  # what no account covers has taken the room
         self.released = 0  # since the start, apart from the smallest requests
         self.wait_seconds, self.lock = wait_seconds, threading.RLock()
         self._waiting: dict[Account, tuple[int, asyncio.Future[bool]]] = {}
@@ -49,6 +50,10 @@ class Budget:
     @property
     def waiting(self) -> int:
         return len(self._waiting)
+
+    @property
+    def short(self) -> bool:
+        return self.overdrawn or bool(self._waiting)
 
     @contextmanager
     def account(self) -> Iterator["Account"]:

@@ -1,6 +1,7 @@
 """Estimates of what a request takes once it has been read, in the server and in its worker together."""
 
 import math
+import os
 from collections.abc import Mapping
 from itertools import islice
 
@@ -17,8 +18,8 @@ _DELTA_BYTES, _LOGPROB_BYTES = 600, 800
 # An input is framed, read and decoded. An output is also copied out of OpenVINO, and buffered on its way back.
 _INPUT_COPIES, _OUTPUT_COPIES = 3, 5
 _ELEMENT_BYTES = 120
-# The tokenizers library keeps about 70 bytes for a token, and aligns each byte of the text that it is working on.
-_ENCODED_BYTES, _ALIGNED_BYTES = 100, 150
+# The tokenizers library takes this for each byte of text, and more for each of those that its threads are working on.
+_ENCODED_BYTES, _ALIGNED_BYTES = 110, 340
 _MOST_TEXTS = 10_000  # an encoder refuses more before it reads any
 _VECTOR_COPIES = 16  # as Python's floats, and then as text
 
@@ -47,7 +48,7 @@ def of_call(task: Task, signature: Signature, inputs: Mapping[str, Tensor]) -> t
     if task == "tensors":
         return running + outputs * _OUTPUT_COPIES, outputs
     longest = max((len(item) for tensor in texts for item in islice(tensor.items(), _MOST_TEXTS)), default=0)
-    running += size * _ENCODED_BYTES + longest * _ALIGNED_BYTES
+    running += size * _ENCODED_BYTES + min(size, longest * (os.cpu_count() or 1)) * _ALIGNED_BYTES
     if query := inputs.get("query"):  # each document's row has a copy of its tokens, and of their types
         running += len(query.data) * batch * 8
     return running + outputs * _VECTOR_COPIES, outputs * _VECTOR_COPIES

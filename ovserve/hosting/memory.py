@@ -7,6 +7,7 @@ import math
 import time
 from collections import deque
 
+from ovserve.chat import images
 from ovserve.errors import format_size
 from ovserve.graphs import posix
 from ovserve.hosting.budget import Budget
@@ -34,6 +35,9 @@ class MemoryKeeper:
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             now = time.monotonic()
+            if self._budget.short and images.kept_bytes():
+                images.forget_kept()
+                stirred_at = now
             if self._budget.released - released > _TRIM_BYTES or own_memory() > size + _TRIM_BYTES:
                 released, stirred_at = self._budget.released, now
             if now - stirred_at < _SETTLING_SECONDS:
@@ -51,18 +55,19 @@ class MemoryKeeper:
 
     def _apart_from_requests(self, own: int) -> int:
         """Tokenizers and caches stay when requests have gone. Estimates of requests err high, hence the floor."""
-        return max(min(own, min(self._sizes, default=own)), own - self._budget.used)
+        return max(min(own, min(self._sizes, default=own) + images.kept_bytes()), own - self._budget.used)
 
     def check(self) -> None:
         ledger, used, own = self._ledger, self._budget.used, own_memory()
         held = {tenant: tenant.worker.held for tenant in ledger.tenants}
         ledger.server = self._apart_from_requests(own)
-        self._sizes.append(ledger.server)
+        self._sizes.append(ledger.server - images.kept_bytes())
         whole = ledger.whole(own + sum(held.values()))
         left, floor = whole - ledger.server, ledger.reserve(whole) // 2
         taken = {tenant: max(tenant.needs.most_ram, size - used) for tenant, size in held.items()}
         settled = sum(t.needs.ram if t.loaded_at is None else size for t, size in taken.items() if not t.retired)
         self._unclaimed = whole - sum(taken.values())
+        self._budget.overdrawn = left - sum(taken.values()) < min(floor, used)
         self._budget.resize(max(floor, left - sum(taken.values())), max(floor, whole - min(self._sizes) - settled))
         self._ended &= held.keys()
         if own + sum(held.values()) > whole - ledger.last_resort(whole) and not self._ended:

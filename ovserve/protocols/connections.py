@@ -23,7 +23,7 @@ _SPARE_SHARE, _MOST_SPARE, _GRPC_SHARE = 8, 512, 4
 _CONNECTION_BYTES, _FEWEST = 160 << 10, 256
 _HEAD_BYTES = 64 << 10
 _HEAD_READ_BYTES, _BODY_READ_BYTES = 16 << 10, 32 << 10
-# A client must send this much within `reader_seconds`, or within this share of that while others wait for memory.
+# A client must send this much within `reader_seconds`, or within this share of that while memory is short.
 _STRIDE_BYTES, _HURRIED_SHARE = 128 << 10, 0.1
 _BACKLOG, _ACCEPTS_IN_A_TURN = 2048, 8
 _SWEEP_SECONDS, _QUIET_SECONDS = 0.5, 600
@@ -188,9 +188,9 @@ class Connection(asyncio.BufferedProtocol):
     async def receive(self, body: StreamReader) -> bytes:
         while not (chunk := body.read_nowait()) and not body.at_eof():
             allowed, started = self._owner.limits.reader_seconds, time.monotonic()
-            if self._patience < (allowed * (1 - _HURRIED_SHARE) if self._owner.budget.waiting else 0):
+            if self._patience < (allowed * (1 - _HURRIED_SHARE) if self._owner.budget.short else 0):
                 pace = f"{_STRIDE_BYTES >> 10} KiB in {allowed:g} s, or in {allowed * _HURRIED_SHARE:g} s"
-                raise web.HTTPRequestTimeout(text=f"A body must come at {pace} while others wait for memory.")
+                raise web.HTTPRequestTimeout(text=f"A body must come at {pace} while memory is short.")
             with suppress(TimeoutError):
                 async with asyncio.timeout(2 * _SWEEP_SECONDS):
                     chunk = await body.readany()
@@ -208,7 +208,9 @@ class Connection(asyncio.BufferedProtocol):
         self._stalled = self._stalled + seconds if 0 < self._last_unsent <= unsent else 0
         self._last_unsent = unsent
         self._patience -= 0 if self._serving else seconds
-        if self._stalled > self._owner.limits.reader_seconds or (self._patience < 0 and not self._serving):
+        # A stream's tokens pile up behind a client that doesn't read.
+        allowed = self._owner.limits.reader_seconds * (_HURRIED_SHARE if self._owner.budget.short else 1)
+        if self._stalled > allowed or (self._patience < 0 and not self._serving):
             self.drop()
 
     def drop(self) -> None:

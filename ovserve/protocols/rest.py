@@ -34,6 +34,8 @@ def build_application(host: ModelHost, access: Access) -> web.Application:
     async def bounded(request: web.Request, handler: Handler) -> web.StreamResponse:
         with connection_of(request).serving(request), host.budget.separate_account() as account:
             response = await handler(request)
+            if request.method == "HEAD":
+                return response
             if (
                 isinstance(response, web.Response)
                 and response.content_length
