@@ -37,7 +37,7 @@ def write_vocabulary(folder: Path) -> None:
     for node in model.get_ops():
         if node.get_type_name() == "VocabDecoder":
             for index, data in enumerate((ends[:-1], ends[1:], np.frombuffer(b"".join(texts), np.uint8)), 1):
-                node.input(index).replace_source_output(ops.constant(data.copy()).output(0))
+                node.input(index).replace_source_output(ops.constant(np.array(data)).output(0))
     steps = ov.preprocess.PrePostProcessor(model)
     steps.input().tensor().set_element_type(ov.Type.i64)
     ov.save_model(steps.build(), folder / VOCABULARY / DETOKENIZER, compress_to_fp16=False)

@@ -59,7 +59,7 @@ class GenaiReply:
             self._probing, self._thinking = False, token == form.opens
             if not self._thinking:
                 return [], True
-        pending, is_forced = [token], False
+        pending, is_forced = ([token], False) if self._rules.forced is None else ([self._rules.forced], True)
         while pending and not (events and events[-1].finish_reason):
             token = pending.pop()
             if form and self._thinking and token in (form.closes, *self._model_ends, *form.unthinkable):

@@ -30,7 +30,7 @@ from ovserve.chat.grammars.expressions import (
     without,
 )
 from ovserve.chat.grammars.gbnf import GbnfError, read_gbnf
-from ovserve.chat.grammars.patterns import PatternError, read_pattern
+from ovserve.chat.grammars.patterns import PatternError, read_pattern, steps_to_read
 from ovserve.chat.grammars.schemas import Schema
 from ovserve.chat.grammars.values import Grammar, Values
 from ovserve.chat.tools import ToolUse
@@ -128,6 +128,7 @@ class _Writer:
     def _regex(self, source: str) -> Expression:
         if self._lark:
             return lexeme(Lark(f"/{regex_to_lark(source, 'dw')}/") if source else EMPTY)
+        self.grammar.effort.spend(steps_to_read(source))
         found, exact = read_pattern(source, whole=True)
         if not exact:
             raise RequestError("The regex in `response_format` has a part that can't be enforced.", "response_format")

@@ -8,7 +8,7 @@ THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool
 # Qwen3.5's and Qwen3-Coder's; and Qwen2's and Qwen3's, which we also teach to a model that has neither.
 CallForm = Literal["xml", "json"]
 LARGEST = 48 << 20  # bytes of one compiled grammar
-# llguidance's own. Its defaults refuse a large enum, many optional properties, and a long string that also has a pattern.
+# llguidance's own. Its defaults refuse a large enum, many optional properties, and a long string with a pattern.
 LIMITS: dict[str, Any] = {"verbose_errors": False, "initial_lexer_fuel": 5_000_000, "step_lexer_fuel": 500_000}
 LIMITS |= {"max_items_in_row": 5_000, "step_max_items": 100_000}
 

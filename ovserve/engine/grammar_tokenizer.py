@@ -15,7 +15,7 @@ _SPECIAL = b"\xff"  # llguidance's mark for a token that has no text
 class _Speller(SimpleNamespace):
     def __call__(self, text: bytes) -> list[int]:
         """How the model would write a text that a grammar forces."""
-        tokens = []
+        tokens: list[int] = []
         for piece in self.tags.split(text):
             own = [self.ids[piece]] if piece in self.ids else self.plain.tokenize_bytes(piece)
             # A tokenizer may normalise the text, or find a control token in it.

@@ -124,6 +124,7 @@ def test_a_format_holds_after_thinking_that_is_free_or_cut_short(toy):
         assert re.fullmatch(wanted["regex"], reply.text) and reply.finish_reason == "stop"
         assert thoughts.startswith(reply.reasoning)
         assert (reply.reasoning == thoughts) == (options == {"reasoning_effort": "high"})
+    assert not ask(reasoning_effort="high", thinking_budget=0).reasoning
     reply = ask(reasoning_effort="high", thinking_budget=3)
     assert reply.text and thoughts.startswith(reply.reasoning) and 0 < len(reply.reasoning) < len(thoughts)
 
@@ -156,6 +157,18 @@ def test_a_random_model_writes_only_what_a_real_schema_allows(random_model, name
         written = list(choice.text.rstrip("\ufffd").encode())
         assert matcher.validate_tokens(written) == len(written) > 10, choice.text
         assert choice.finish_reason == "length" or validator_of(SCHEMAS[name]).is_valid(json.loads(choice.text))
+
+
+@pytest.mark.parametrize(("least", "most"), [(64, 64), (65, 200), (130, None)])
+def test_a_large_count_is_kept(random_model, least, most):
+    wanted = {"type": "regex", "regex": f"[0-9]{{{least},{most or ''}}}"}
+    reply = random_model.complete("a", response_format=wanted, temperature=1, seed=0, n=3, max_tokens=250)
+    assert all(re.fullmatch(wanted["regex"], choice.text) for choice in reply.choices)
+
+
+def test_a_regex_that_would_take_minutes_to_compile_is_refused(random_model):
+    with pytest.raises(ovserve.RequestError, match="too complex"):
+        random_model.complete("a", response_format={"type": "regex", "regex": "(.*[a-m].{25}){9}"})
 
 
 def test_gbnf_works_and_lark_is_refused(random_model):

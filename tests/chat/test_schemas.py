@@ -149,7 +149,9 @@ NUMBERS = (
 
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
-@given(NUMBERS, NUMBERS, st.booleans(), st.booleans(), st.sampled_from([None, None, 7, 0.25]), st.lists(NUMBERS))
+@given(
+    NUMBERS, NUMBERS, st.booleans(), st.booleans(), st.sampled_from([None, None, None, 7, 0.25, 20]), st.lists(NUMBERS)
+)
 @example(0, 1, True, False, None, [0.001, 0.999])
 def test_a_number_is_accepted_if_it_is_within_its_bounds(low, high, exclusive, whole, step, numbers):
     names = ("exclusiveMinimum", "exclusiveMaximum") if exclusive else ("minimum", "maximum")
@@ -250,6 +252,7 @@ EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za
         ),
         ({"required": ["a"], "allOf": [{"$ref": "#"}]}, [{"a": 1}], [{}]),
         (LATE_TAG, [{"v": "1", "name": True}, {"v": 1, "id": True}], [{"v": "a", "id": True}]),
+        ({"properties": {"a": {"enum": ((1, 2), 3)}}, "required": ("a",)}, [{"a": [1, 2]}], [{}]),
         (MANY, [{"n": 99}], [{"n": 100}]),
         ({"properties": {"a": {"type": "string", "pattern": EMAIL}}}, [{"a": "a.b@c.de"}], [{"a": "a..b@c.de"}]),
         ({"properties": {"a": {"type": "string", "maxLength": 2}}}, [{"a": "é\n"}, {"a": ""}], [{"a": "abc"}]),

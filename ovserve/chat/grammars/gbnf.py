@@ -16,6 +16,7 @@ from ovserve.chat.grammars.expressions import (
     Sequence,
     Text,
     characters,
+    children,
     choice,
     lexeme,
     others,
@@ -60,15 +61,21 @@ def read_gbnf(source: str, grammar: Grammar) -> Expression:
         order.prepare()
     while ready := order.get_ready():
         for name in ready:
-            sizes[name] = 1 + sum(sizes.get(used, _MOST_INLINED) for used in uses[name])
-            if sizes[name] < _MOST_INLINED:
-                known[name] = _substituted(bodies[name], known)
+            size = _size(bodies[name]) + sum(sizes.get(used, _MOST_INLINED) for used in uses[name])
+            if size < _MOST_INLINED:
+                grammar.effort.spend(size)
+                known[name], sizes[name] = _substituted(bodies[name], known), size
         order.done(*ready)
     recurring = {name: grammar.rule(Text("")) for name in bodies if name not in known}
     known |= recurring
     for name, rule in recurring.items():
+        grammar.effort.spend(sum(sizes.get(used, 1) for used in uses[name]))
         grammar.rules[rule.name] = _with_lexemes(_substituted(bodies[name], known), grammar)
-    return recurring.get("root") or lexeme(known["root"])
+    return recurring.get("root") or _lexeme(known["root"], grammar)
+
+
+def _size(expression: Expression) -> int:
+    return 1 + sum(map(_size, children(expression)))
 
 
 def _character(found: re.Match[str]) -> str:
@@ -118,11 +125,15 @@ def _substituted(expression: Expression, known: dict[str, Expression]) -> Expres
     return expression
 
 
+def _lexeme(expression: Expression, grammar: Grammar) -> Expression:
+    return lexeme(expression if grammar.intersects else grammar.writable(expression))
+
+
 def _with_lexemes(expression: Expression, grammar: Grammar) -> Expression:
     """Each longest run that has no rule in it becomes one."""
     grammar.effort.spend(20)
     if not any(rules_in(expression)):
-        return lexeme(expression)
+        return _lexeme(expression, grammar)
     match expression:
         case Sequence(items):
             runs = groupby(items, lambda item: any(rules_in(item)))

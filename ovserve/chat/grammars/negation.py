@@ -4,27 +4,28 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from ovserve.chat.grammars.expressions import Text, Unenforceable, choice
+from ovserve.chat.grammars.expressions import Expression, Text, Unenforceable, choice
 from ovserve.chat.grammars.nodes import ANYTHING, KINDS, NEVER, NUMBERS, Node, kind_of
-from ovserve.chat.grammars.patterns import read_pattern
 from ovserve.chat.grammars.string_formats import FORMATS
 
 UNLIKE = "unlike"  # a keyword of our own: an expression that a string doesn't match
+_Find = Callable[[str], Node | None]
+_Read = Callable[[str], tuple[Expression, bool]]
 _OBJECT, _ARRAY, _STRING = (frozenset({kind}) for kind in ("object", "array", "string"))
 _OPPOSITES = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum"}
 _OPPOSITES |= {opposite: bound for bound, opposite in _OPPOSITES.items()}
 _COUNTED = {"Length": _STRING, "Items": _ARRAY, "Properties": _OBJECT}
 
 
-def negated(node: Node, origin: str, find: Callable[[str], Node | None]) -> Node:
+def negated(node: Node, origin: str, find: _Find, read_pattern: _Read) -> Node:
     """A value is refused if it breaks any one keyword. What is inside the node is negated only when it is reached."""
     if node.keywords.get("nullable"):
         raise Unenforceable
-    ways = (way for name, value in node.keywords.items() for way in _breaches(name, value, origin, find))
+    ways = (way for name, value in node.keywords.items() for way in _breaches(name, value, origin, find, read_pattern))
     return Node({"anyOf": [Node(way, origin) for way in ways]}, origin)
 
 
-def _breaches(name: str, value: Any, origin: str, find: Callable[[str], Node | None]) -> Iterator[dict[str, Any]]:
+def _breaches(name: str, value: Any, origin: str, find: _Find, read_pattern: _Read) -> Iterator[dict[str, Any]]:
     made = partial(Node, origin=origin)
     match name:
         case "type":

@@ -1,5 +1,6 @@
 """A JSON Schema's parts, each with its place, and with the keywords of every draft in the form of the latest."""
 
+import json
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ _KIND_OF = {type(None): "null", bool: "boolean", int: "integer", str: "string", 
 _ONE = {"not", "if", "then", "else", "items", "additionalItems", "contains", "unevaluatedItems"}
 _ONE |= {"additionalProperties", "propertyNames", "unevaluatedProperties"}
 _MANY, _NAMED = ("allOf", "anyOf", "oneOf", "prefixItems"), ("properties", "patternProperties", "dependentSchemas")
+_MOST_STEPS = 200
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _COUNTS = tuple(f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains"))
 
@@ -69,6 +71,9 @@ class Document:
     invalid: list[str] = field(default_factory=list)  # a sentence for each keyword that has been left out as such
     _nodes: dict[int, "Node"] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.source = json.loads(json.dumps(self.source), parse_constant=str)  # a program's may hold tuples and NaN
+
     def node(self, source: Any, place: str) -> "Node":
         if isinstance(source, bool):
             return ANYTHING if source else NEVER
@@ -82,7 +87,6 @@ class Document:
             if base and base == self.source.get("$id"):
                 return self.find(f"#{pointer}")
             return self._names.get(reference)
-        # zod-to-json-schema doesn't escape the keys in a pointer.
         for pointer in (unquote(reference[1:]), reference[1:]):
             if _is_schema(target := _follow(self.source, pointer)):
                 return self.node(target, f"#{pointer}")
@@ -99,13 +103,18 @@ class Document:
 
 
 def _follow(source: Any, pointer: str) -> Any:
-    while pointer and isinstance(source, dict | list):
-        members = source if isinstance(source, dict) else {str(index): item for index, item in enumerate(source)}
-        step = pointer.split("/", 2)[1]
-        if (key := step.replace("~1", "/").replace("~0", "~")) not in members:
-            step = key = next((key for key in members if f"{pointer}/".startswith(f"/{key}/")), step)
-        source, pointer = members.get(key), pointer[1 + len(step) :]
-    return None if pointer else source
+    """zod-to-json-schema doesn't escape the keys in a pointer, so a key may be several of its steps."""
+    key = None
+    for step in pointer.split("/", _MOST_STEPS)[1:]:
+        key = step if key is None else f"{key}/{step}"
+        if isinstance(source, list) and key.isdecimal() and len(key) < 9 and int(key) < len(source):
+            source, key = source[int(key)], None
+        elif isinstance(source, dict):
+            for name in (key.replace("~1", "/").replace("~0", "~"), key):
+                if name in source:
+                    source, key = source[name], None
+                    break
+    return source if key is None else None
 
 
 def _objects(source: Any, place: str) -> Iterator[tuple[dict[str, Any], str]]:

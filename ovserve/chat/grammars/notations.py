@@ -5,6 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from itertools import groupby
 
+from ovserve.chat.grammars.effort import TooComplex
 from ovserve.chat.grammars.expressions import (
     ANY_TEXT,
     EMPTY,
@@ -28,9 +29,9 @@ from ovserve.chat.grammars.expressions import (
     repeat,
     sequence,
 )
-from ovserve.chat.grammars.values import MOST_STATES, Grammar
+from ovserve.chat.grammars.values import MOST_STATES, MOST_WIDE, Grammar, is_wide
 
-_DEEPEST, _MANY_TEXTS = 8, 32
+_DEEPEST, _MANY_TEXTS, _BLOCK = 8, 32, 64
 _NO_TEXT = r"/[^\s\S]/"
 
 
@@ -67,6 +68,7 @@ class _Printer(ABC):
             case Sequence(items):
                 return " ".join(self._text(item, in_lexeme, depth + 1) for item in items)
             case Choice(items) if items:
+                self._grammar.effort.spend(sum(len(item.text) >> 4 for item in items if isinstance(item, Text)))
                 items = _factored(items) if in_lexeme else items
                 return f"({' | '.join(self._text(item, in_lexeme, depth + 1) for item in items)})"
             case Repeat(item, least, most):
@@ -113,6 +115,20 @@ def _open_ended(expression: Expression) -> Expression:
     return Lark(f"(~{_NO_TEXT})") if expression == ANY_TEXT else expression
 
 
+def _in_blocks(item: Expression, least: int, most: int | None) -> Expression:
+    """The same with only small counts. A large one makes openvino-genai take seconds, and slows each token."""
+    block = repeat(item, _BLOCK, _BLOCK)
+
+    def exactly(count: int) -> Expression:
+        return sequence(repeat(block, count // _BLOCK, count // _BLOCK), repeat(item, count % _BLOCK, count % _BLOCK))
+
+    if most is None:
+        return sequence(exactly(least), repeat(item))
+    blocks, rest = divmod(most - least, _BLOCK)
+    fewer = sequence(repeat(block, 0, blocks - 1), repeat(item, 0, _BLOCK - 1)) if blocks else NOTHING
+    return sequence(exactly(least), choice([fewer, sequence(exactly(blocks * _BLOCK), repeat(item, 0, rest))]))
+
+
 class _LarkPrinter(_Printer):
     def _line(self, name: str, body: str) -> str:
         return f"{name}: {body}"
@@ -132,6 +148,26 @@ class _LarkPrinter(_Printer):
 
 
 class _EbnfPrinter(_Printer):
+    """openvino-genai compiles a grammar within a step, and tries the vocabulary at each wide class in it."""
+
+    _wide = 0
+
+    def _text(self, expression: Expression, in_lexeme: bool, depth: int = 0) -> str:
+        match expression:
+            case Repeat(item, least, most) if max(least, most or 0) > _BLOCK:
+                return self._text(_in_blocks(item, least, most), in_lexeme, depth + 1)
+            case Repeat(item, least, most) if max(least, most or 0) > 1:
+                # A rule isn't copied for each count, unless it is only a class.
+                self._count_wide(item, most or least)
+                return f"{self._named(item, in_lexeme)}{{{least},{most or ''}}}"
+        self._count_wide(expression, 1)
+        return super()._text(expression, in_lexeme, depth)
+
+    def _count_wide(self, expression: Expression, times: int) -> None:
+        self._wide += times * (isinstance(expression, Characters) and is_wide(expression.ranges))
+        if self._wide > 4 * MOST_WIDE:
+            raise TooComplex
+
     def _line(self, name: str, body: str) -> str:
         return f"{'root' if name == 'start' else name} ::= {body}"
 

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import reduce
+from itertools import count
 
 from ovserve.chat.grammars.automata import Automaton
 from ovserve.chat.grammars.effort import Effort
@@ -25,11 +27,10 @@ from ovserve.chat.grammars.expressions import (
 )
 from ovserve.chat.grammars.patterns import built_in
 
-_PLACES, _SIGNIFICANT, _MOST_STATES = 20, 17, 3000
-# Past this a float holds no exact multiples.
-_EXACT = 10**15 - 1
+_PLACES, _SIGNIFICANT, _MOST_DIVISOR, _MOST_STATES = 20, 17, 100, 5000
 _DIGIT = characters([(48, 57)])
-_State = tuple[Expression, int, int | None]  # what may follow, the remainder, and the decimal places so far
+_Remainder = tuple[int, int]  # of the digits before the last zeros, and how many of those zeros there are
+_State = tuple[Expression, _Remainder, int | None]  # what may follow, and the decimal places so far
 
 
 def exactly(number: float) -> Fraction:
@@ -63,9 +64,14 @@ class Numbers:
         if self.is_empty:
             return NOTHING
         if self.step:
-            low = low if low is None else max(low, min(Fraction(-_EXACT), high or Fraction(0)))
-            high = high if high is None else min(high, max(Fraction(_EXACT), low or Fraction(0)))
-        if low is None and high is None and not self.step and self.whole:
+            # A float holds 15 digits, and a longer number would be rounded to one that is no multiple.
+            largest = Fraction(10**15 - 1, 10 ** _places_of(self.step))
+            if (low or 0) < largest and (high or 0) > -largest:
+                low, high = (
+                    -largest if low is None else max(low, -largest),
+                    largest if high is None else min(high, largest),
+                )
+        if low is None and high is None and self.whole:
             return built_in(r"-?(?:0|[1-9]\d*)" + r"(?:\.\d+)?(?:[eE][+-]?\d\d?)?" * self.fractional)
         places = 0
         if self.fractional:
@@ -125,17 +131,32 @@ def _between(low: str, high: str, whole: int, significant: int = 0) -> Expressio
     return optional(digits) if may_end else digits
 
 
+def _places_of(step: Fraction) -> int:
+    return next(places for places in count() if (step * 10**places).denominator == 1)
+
+
 def multiples(numbers: Numbers, name: str, effort: Effort, automaton: Automaton) -> Rules:
     """Rules that do the long division, of which `name` is the first. A regex for it would be enormous."""
     assert numbers.step
-    places = next(count for count in range(400) if (numbers.step * 10**count).denominator == 1)
-    if (divisor := int(numbers.step * 10**places)) > _MOST_STATES:
+    places = _places_of(numbers.step)
+    digits = str(int(numbers.step * 10**places))
+    # Counting the zeros that a step ends in takes far fewer states than dividing by them.
+    divisor, zeros = int(digits.rstrip("0")), len(digits) - len(digits.rstrip("0"))
+    if divisor > _MOST_DIVISOR:
         raise Unenforceable
-    start: _State = (numbers.spellings(), 0, None)
-    names, pending, rules = {start: name}, [start], Rules()
+    exact = (0, zeros)
+
+    def with_digit(remainder: _Remainder, digit: int) -> _Remainder:
+        left, pending = remainder
+        if digit:
+            return (left * 10 ** (pending + 1) + digit) % divisor, 0
+        return (left, pending + 1) if pending < zeros else (left * 10 % divisor, zeros)
+
+    start: _State = (numbers.spellings(), exact, None)
+    names, unwritten, rules = {start: name}, [start], Rules()
     moves: dict[Expression, dict[str, Expression]] = {}
-    while pending:
-        rest, remainder, read = state = pending.pop()
+    while unwritten:
+        rest, remainder, read = state = unwritten.pop()
         if rest not in moves:
             following = automaton.moves(rest).items()
             moves[rest] = {chr(c): after for after, spans in following for a, b in spans for c in range(a, b + 1)}
@@ -144,19 +165,19 @@ def multiples(numbers: Numbers, name: str, effort: Effort, automaton: Automaton)
             if not character.isdigit():
                 target = (after, remainder, 0 if character == "." else None)
             elif read is None or read < places:
-                target = (after, (remainder * 10 + int(character)) % divisor, None if read is None else read + 1)
-            elif character == "0" and not remainder:
-                target = (after, 0, read)
+                target = (after, with_digit(remainder, int(character)), None if read is None else read + 1)
+            elif character == "0" and remainder == exact:
+                target = (after, exact, read)
             else:
                 continue
             targets[target] = targets.get(target, "") + character
             if target not in names:
                 names[target] = f"{name}_{len(names)}"
-                pending.append(target)
+                unwritten.append(target)
         effort.spend(250)
         if len(names) > _MOST_STATES:
             raise Unenforceable
-        ends = automaton.may_end(rest) and not remainder * 10 ** (places - (read or 0)) % divisor
+        ends = automaton.may_end(rest) and reduce(with_digit, [0] * (places - (read or 0)), remainder) == exact
         steps = [sequence(lexeme(characters(ranges_of(text))), Rule(names[to])) for to, text in targets.items()]
         rules[names[state]] = choice([*steps, EMPTY if ends else NOTHING])
     return rules

@@ -61,6 +61,14 @@ def built_in(pattern: str) -> Expression:
     return read_pattern(pattern, whole=True)[0]
 
 
+def steps_to_read(pattern: str) -> int:
+    """For an `Effort`. All of Unicode is searched for each property."""
+    properties, folds = _PROPERTY.findall(pattern), pattern.startswith("(?i")
+    return (
+        15 * len(pattern) + 100_000 * len(set(properties)) + 3000 * len(properties) + 500 * pattern.count("[") * folds
+    )
+
+
 def read_pattern(pattern: str, *, whole: bool = False) -> tuple[Expression, bool]:
     """The strings that have a match in them, and whether it is just those. If not, what can't be said is left out."""
     try:

@@ -15,7 +15,7 @@ from ovserve.chat.grammars.expressions import ANY_TEXT, Expression, Unenforceabl
 from ovserve.chat.grammars.negation import UNLIKE, negated
 from ovserve.chat.grammars.nodes import ANYTHING, KINDS, NEVER, NUMBERS, Document, Node, kind_of
 from ovserve.chat.grammars.numbers import Numbers, exactly
-from ovserve.chat.grammars.patterns import PatternError, built_in, read_pattern
+from ovserve.chat.grammars.patterns import PatternError, built_in, read_pattern, steps_to_read
 from ovserve.chat.grammars.string_formats import FORMATS
 
 Term = tuple[Node, ...]  # schemas that all hold
@@ -82,7 +82,7 @@ def identity(value: Any) -> Any:
 class Schema:
     def __init__(self, source: Any, effort: Effort, automaton: Automaton) -> None:
         self._document, self._effort, self._automaton = Document(source), effort, automaton
-        self.root = self._document.node(source, "#")
+        self.root = self._document.node(self._document.source, "#")
         self.invalid = self._document.invalid
         self.passed: dict[str, str] = {}  # the keywords that can't be enforced, by their places
         self._branches: dict[Term, list[Branch]] = {}
@@ -113,7 +113,7 @@ class Schema:
         return any(self.fits_branch(value, branch) for branch in self.branches(term))
 
     def member(self, branch: Branch, key: str) -> Term:
-        self._effort.spend(3 + len(branch.parts))
+        self._effort.spend(8 + 3 * len(branch.parts))
         if not all(self.fits(key, (names,)) for _, names in branch.each("propertyNames")):
             return (NEVER,)
         return self.members(branch, key, lambda pattern: self._automaton.matches(pattern, key))
@@ -152,7 +152,7 @@ class Schema:
             yield part, UNLIKE, without(ANY_TEXT, unlike)
 
     def _pattern(self, text: str) -> tuple[Expression, bool]:
-        self._effort.spend(5 if text in self._derived else 15 * min(len(text), 20_000))
+        self._effort.spend(5 if text in self._derived else steps_to_read(text))
         return self._once(text, lambda: read_pattern(text))
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:
@@ -168,7 +168,7 @@ class Schema:
 
     def _narrow(self, branch: Branch, node: Node) -> list[Branch]:
         keywords = node.keywords
-        self._effort.spend(10 + len(branch.parts) + len(keywords.get("properties", ())))
+        self._effort.spend(20 + 2 * len(branch.parts) + len(keywords.get("properties", ())))
         if not keywords or node in branch.parts:
             return [branch]
         kinds, values = branch.kinds & keywords.get("type", KINDS), branch.values
@@ -223,7 +223,7 @@ class Schema:
         return found
 
     def _not(self, node: Node, origin: str) -> Node:
-        return self._once((node, "not"), lambda: negated(node, origin, self._document.find))
+        return self._once((node, "not"), lambda: negated(node, origin, self._document.find, self._pattern))
 
     def _one_of(self, branch: Branch, node: Node, options: list[Node]) -> list[Branch]:
         plain = [self._narrow(branch, option) for option in options]

@@ -18,6 +18,7 @@ from ovserve.chat.grammars.expressions import (
     Characters,
     Choice,
     Expression,
+    Ranges,
     Repeat,
     Rule,
     Rules,
@@ -26,7 +27,6 @@ from ovserve.chat.grammars.expressions import (
     Unenforceable,
     both,
     characters,
-    children,
     choice,
     lexeme,
     optional,
@@ -51,7 +51,7 @@ _CHARACTER = built_in(
     r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
 )
 _MOST_UNIQUE, _MOST_KEY_PATTERNS, _MOST_COUNTED = 8, 4, 2000
-MOST_STATES = 1000
+MOST_STATES, MOST_WIDE = 1000, 128
 
 
 @dataclass
@@ -75,9 +75,12 @@ class Grammar:
 
     def writable(self, strings: Expression) -> Expression:
         automaton = self.automaton
-        if not self.intersects:
-            for part in _intersections(strings):
-                list(automaton.states(part, MOST_STATES))
+        if not (self.intersects or _is_simple(strings)):
+            # openvino-genai takes minutes over a regex that can match in many ways, and an automaton has only one.
+            strings = strings if isinstance(strings, Both) else Both(strings, ANY_TEXT, False)
+            moves = map(automaton.moves, automaton.states(strings, MOST_STATES))
+            if sum(any(map(is_wide, each.values())) for each in moves) > MOST_WIDE:
+                raise Unenforceable
         with suppress(Unenforceable):
             return NOTHING if automaton.is_empty(strings) else strings
         return strings
@@ -157,7 +160,8 @@ class Values:
         """The keys that the schema names come in its order, and any others after them."""
         schema, rule, (least, most) = self.schema, self._grammar.rule, branch.counts("Properties")
         self._let_pass(branch, "unevaluatedProperties")
-        keys, extra = dict(branch.keys), NOTHING
+        keys = dict(branch.keys)
+        extra: Expression = NOTHING
         if not closed and (named := self._listed_keys(branch)) is not None:
             keys |= dict.fromkeys(named)
         elif not closed:
@@ -342,7 +346,15 @@ def _escaped(strings: Expression, known: dict[Expression, Expression]) -> Expres
     return known[strings]
 
 
-def _intersections(expression: Expression) -> list[Expression]:
-    if isinstance(expression, Both):
-        return [expression]
-    return [found for child in children(expression) for found in _intersections(child)]
+def is_wide(ranges: Ranges) -> bool:
+    """Whether it has most letters, so that much of a vocabulary must be tried wherever it stands."""
+    return sum(max(0, min(last, ord("z")) - max(first, ord("a")) + 1) for first, last in ranges) > 13
+
+
+def _is_simple(strings: Expression) -> bool:
+    match strings:
+        case Repeat(item):
+            return isinstance(item, Characters | Text)
+        case Choice(items):
+            return all(isinstance(item, Text) for item in items)
+    return isinstance(strings, Characters | Text)

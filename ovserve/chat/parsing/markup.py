@@ -17,7 +17,16 @@ from ovserve.engine.constraint import THINK as THINK
 
 _FENCES = ("```json", "```xml", "```")
 # What models write after a call, besides its closing tag.
-_LEFTOVERS = ("}", "]", "```", END_FUNCTION, "</function_invocation>", "</invoke>", "</parameter>", END_CALL)
+_LEFTOVERS: tuple[str, ...] = (
+    "}",
+    "]",
+    "```",
+    END_FUNCTION,
+    "</function_invocation>",
+    "</invoke>",
+    "</parameter>",
+    END_CALL,
+)
 Emit = Callable[[str], None]
 
 

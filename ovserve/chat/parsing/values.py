@@ -182,7 +182,7 @@ def typed(text: str, wanted: Wanted, *, exact: bool = False) -> Any:
     if "string" not in kinds and word.startswith("```") and word.endswith("```"):
         word = word[3:-3].removeprefix("json").strip()
     is_word = word in ("True", "False", "None") or ("string" not in kinds and word.lower() in _WORDS)
-    value = _WORDS[word.lower()] if is_word else decoded(word, text)
+    value: Any = _WORDS[word.lower()] if is_word else decoded(word, text)
     if wanted.meant & {"array", "object"} and not exact and (container := repaired(word, wanted)) is not None:
         value = container
     if isinstance(value, str):
