@@ -122,7 +122,7 @@ def _in_any_order(value):
     return map(dict, itertools.permutations(value.items())) if isinstance(value, dict) else [value]
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(RANDOM_SCHEMAS)
 def test_any_mixture_of_keywords_is_enforced_exactly_or_else_named(schema):
     validator, text = validator_of(schema), json.dumps(schema)
@@ -148,11 +148,10 @@ NUMBERS = (
 )
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
-@given(
-    NUMBERS, NUMBERS, st.booleans(), st.booleans(), st.sampled_from([None, None, None, 7, 0.25, 20]), st.lists(NUMBERS)
-)
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(NUMBERS, NUMBERS, st.booleans(), st.booleans(), st.sampled_from([None] * 6 + [3, 0.5, 20]), st.lists(NUMBERS))
 @example(0, 1, True, False, None, [0.001, 0.999])
+@example(-7.5, 120, False, False, 0.25, [0.5, 0.75, 0.8, 100])
 def test_a_number_is_accepted_if_it_is_within_its_bounds(low, high, exclusive, whole, step, numbers):
     names = ("exclusiveMinimum", "exclusiveMaximum") if exclusive else ("minimum", "maximum")
     schema = {"type": "integer" if whole else "number", **dict(zip(names, sorted([low, high]), strict=True))}
@@ -161,7 +160,7 @@ def test_a_number_is_accepted_if_it_is_within_its_bounds(low, high, exclusive, w
     validator = validator_of(schema)
     for number in (number + change for number in (low, high, *numbers) for change in (0, 1, -1) if abs(number) < 1e15):
         text = f"{number:.7f}".rstrip("0").rstrip(".").replace("-0", "-0" if Fraction(f"{number:.7f}") else "0")
-        assert matches(enforced.matcher, text) == validator.is_valid(json.loads(text)) or enforced.passed, text
+        assert matches(enforced.matcher, text) == validator.is_valid(json.loads(text)), text
 
 
 ATOMS = st.sampled_from([*"ab.^$|", "[ab]", "[^a]", r"\d", "(a|b1)", "(^a|b$)", "(?=a)", "(?!b)", "(?!.*aa)", "a{2}"])

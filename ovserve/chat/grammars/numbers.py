@@ -1,7 +1,7 @@
 """The spellings of the numbers in a range, and of the multiples among them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import reduce
 from itertools import count
@@ -71,6 +71,8 @@ class Numbers:
                     -largest if low is None else max(low, -largest),
                     largest if high is None else min(high, largest),
                 )
+            elif self.whole and self.fractional:
+                return replace(self, fractional=False).spellings()
         if low is None and high is None and self.whole:
             return built_in(r"-?(?:0|[1-9]\d*)" + r"(?:\.\d+)?(?:[eE][+-]?\d\d?)?" * self.fractional)
         places = 0
