@@ -1,8 +1,11 @@
 """Loads one model as the server says, and then runs its requests."""
 
+import gc
+import math
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -23,6 +26,9 @@ from ovserve.worker import messages
 from ovserve.worker.messages import Abort, Call, Failed, Heartbeat, Loaded, Opened, Refused, Result, Submit, Token
 
 HEARTBEAT_SECONDS = 0.25
+# The memory of a request with a message this large is given back after it ends, and then ever less often,
+# since work that had begun may hold it for a while.
+_LARGE_BYTES = 1 << 20
 
 
 class Service:
@@ -33,6 +39,8 @@ class Service:
         self._engine: Any = None
         self._prompt: Prompt | None = None
         self._pixels: list[bytes] = []
+        self._large: set[int] = set()
+        self._large_ended_at, self._tidy_after = 0.0, math.inf
         self._clock = StepClock()  # for the thread that listens, which hands requests to the engine
 
     def run(self) -> None:
@@ -42,13 +50,12 @@ class Service:
             self._send(self._load())
         except (ModelError, OSError) as error:
             return self._send(Refused(str(error), isinstance(error, DamagedError)))
-        worked = False
+        gc.freeze()  # so that a collection looks only at what requests have made
         while not (status := self._engine.status()).faulted:
             self._send(Heartbeat(structs.replace(status, step_seconds=max(status.step_seconds, self._clock.seconds))))
-            if status.running or status.waiting:
-                worked = True
-            elif worked:
-                worked = False
+            if time.monotonic() - self._large_ended_at >= self._tidy_after:
+                self._tidy_after = 2 * self._tidy_after + HEARTBEAT_SECONDS
+                gc.collect()
                 trim_heap()
             with suppress(queue.Empty):
                 self._orders.get(timeout=HEARTBEAT_SECONDS)
@@ -69,11 +76,13 @@ class Service:
         try:
             while size := int.from_bytes(self._incoming.read(messages.HEADER_BYTES)):
                 with self._clock.step():
-                    self._obey(messages.decode(self._incoming.read(size)))
+                    self._obey(messages.decode(self._incoming.read(size)), size)
         finally:
             os._exit(0)
 
-    def _obey(self, message: Any) -> None:
+    def _obey(self, message: Any, size: int) -> None:
+        if isinstance(message, Submit | Call) and (size > _LARGE_BYTES or self._pixels):
+            self._large.add(message.id)
         match message:
             case messages.Pixels(data):
                 self._pixels.append(data)
@@ -92,10 +101,16 @@ class Service:
                 future.add_done_callback(partial(self._answer, number))
             case Abort(number):
                 self._prompt = None
-                if cancel := self._cancels.pop(number, None):
+                if cancel := self._forget(number):
                     cancel()
             case _:
                 self._orders.put(message)
+
+    def _forget(self, number: int) -> Callable[[], object] | None:
+        if number in self._large:
+            self._large.discard(number)
+            self._large_ended_at, self._tidy_after = time.monotonic(), 0
+        return self._cancels.pop(number, None)
 
     def _deliver(self, number: int, event: Event) -> None:
         """The server aborts every sequence in the end, finished or not."""
@@ -105,7 +120,7 @@ class Service:
             self._fail(number, event)
 
     def _answer(self, number: int, future: Future[Tensors]) -> None:
-        self._cancels.pop(number, None)
+        self._forget(number)
         if future.cancelled():
             return
         if error := future.exception():

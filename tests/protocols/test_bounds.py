@@ -20,6 +20,7 @@ from ovserve.graphs.runtime import ops
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.limits import Limits
 from ovserve.protocols.access import Access
+from ovserve.protocols.grpc_connections import Inflow
 from ovserve.protocols.server import Listener, serving
 from tests.support.classic import factor, infer, save, write_scaler
 from tests.support.images import draw, saved
@@ -181,3 +182,26 @@ def test_the_largest_tensor_is_answered_where_there_is_room(tmp_path):
 
         for kind, address in ((tritonclient.http, server.address), (tritonclient.grpc, server.grpc)):
             assert (ask(kind, address) == 2).all()
+
+
+@pytest.mark.slow
+def test_a_worker_lets_go_of_the_images_of_a_client_that_has_left(qwen_toys):
+    image = {"type": "image", "image": base64.b64encode(saved(draw(1440, 1440))).decode()}
+    body = json.dumps({"messages": user([image] * 100)}).encode()
+    with served("dense", "--repo", qwen_toys.root) as server:
+        with connect(server.address, head(len(body)) + body):
+            eventually(lambda: server.metric("worker_memory_bytes") > 650 << 20 and server.metric("requests_running"))
+        eventually(lambda: server.metric("worker_memory_bytes") < 450 << 20, 30)
+
+
+def test_only_a_connection_that_floods_is_blamed():
+    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+        inflow, address = Inflow(), f"127.0.0.1:{listener.getsockname()[1]}"
+        quiet, flooding = clients = [stack.enter_context(connect(address, b"a")) for _ in range(2)]
+        for accepted in [stack.enter_context(listener.accept()[0]) for _ in clients]:
+            accepted.recv(1)
+        assert [inflow.of(client.getsockname()) for client in clients] == [0, 0]
+        flooding.sendall(bytes(20_000))
+        eventually(lambda: inflow.of(flooding.getsockname()) == 20_000, 10)
+        inflow.deliver(flooding.getsockname(), 20_000)
+        assert inflow.of(flooding.getsockname()) <= inflow.of(quiet.getsockname()) == 0

@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
-from urllib.parse import unquote
 
 import grpc
 
@@ -14,6 +13,7 @@ from ovserve.hosting.budget import current_account
 from ovserve.hosting.host import ModelHost
 from ovserve.protocols.access import Access
 from ovserve.protocols.errors import describe
+from ovserve.protocols.grpc_connections import read_peer
 from ovserve.protocols.http import Json, without_blocking
 from ovserve.protocols.kserve import schema
 from ovserve.protocols.kserve.grpc_intake import Intake, parse_message
@@ -83,12 +83,12 @@ class KServeGrpc:
         return {"models": await self._service.index(only_ready=request.ready)}
 
     async def RepositoryModelLoad(self, request: Any, context: Any) -> Json:
-        self._access.check_operator(_peer_address(context), dict(context.invocation_metadata()))
+        self._access.check_operator(read_peer(context.peer())[0], dict(context.invocation_metadata()))
         await self._service.load(request.model_name, read_parameters(request.parameters))
         return {}
 
     async def RepositoryModelUnload(self, request: Any, context: Any) -> Json:
-        self._access.check_operator(_peer_address(context), dict(context.invocation_metadata()))
+        self._access.check_operator(read_peer(context.peer())[0], dict(context.invocation_metadata()))
         await self._service.unload(request.model_name)
         return {}
 
@@ -172,8 +172,3 @@ async def abort(context: Any, error: Exception) -> None:
 
 async def _read(request: Any) -> Inference:
     return await without_blocking(current_account().used // 8, lambda: read_inference(request))
-
-
-def _peer_address(context: Any) -> str:
-    """From `ipv4:127.0.0.1:5000` or `ipv6:%5B::1%5D:5000`."""
-    return unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")

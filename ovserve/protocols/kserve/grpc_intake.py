@@ -11,9 +11,10 @@ from ovserve.allowance import spend
 from ovserve.errors import OverloadedError, RequestError
 from ovserve.hosting.budget import current_account
 from ovserve.hosting.host import ModelHost
+from ovserve.protocols.grpc_connections import Inflow, Peer, read_peer
 from ovserve.protocols.http import without_blocking
 
-_CHECK_SECONDS, _SLACK_BYTES = 0.01, 8 << 20
+_CHECK_SECONDS, _SLACK_BYTES, _FLOOD_BYTES = 0.01, 8 << 20, 256 << 10
 _MOST_FIELDS, _FIELD_BYTES = 200_000, 300
 _SHORT_BYTES, _SHORT_COPIES = 1 << 10, 100
 # Protobuf's arrays double as they grow, and keep what they have outgrown.
@@ -24,7 +25,8 @@ _VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
 class Intake:
     def __init__(self, host: ModelHost, most_reads: int) -> None:
         self._host, self._most_reads = host, most_reads
-        self._reads: dict[asyncio.Future[Any], float] = {}  # what refuses each, and when it began
+        self._reads: dict[asyncio.Future[Any], tuple[Peer, float]] = {}  # by what refuses each; with when it began
+        self._inflow = Inflow()
         self._watcher: asyncio.Task[None] | None = None
 
     async def receive(self, context: Any) -> bytes | None:
@@ -32,7 +34,7 @@ class Intake:
         # A read is never cancelled, as grpcio would leak its message. It ends by itself when the call does.
         read, refusal = asyncio.ensure_future(context.read()), asyncio.get_running_loop().create_future()
         read.add_done_callback(lambda done: done.cancelled() or done.exception())
-        self._reads[refusal] = time.monotonic()
+        self._reads[refusal] = (peer := read_peer(context.peer())), time.monotonic()
         if len(self._reads) > self._most_reads:  # the call that has been silent longest makes way
             self._refuse(next(iter(self._reads)))
         if not self._watcher or self._watcher.done():
@@ -44,26 +46,37 @@ class Intake:
         if not read.done():
             del read  # or the error would keep its message
             raise OverloadedError("The server's memory is taken up by other messages; try again shortly.")
-        return None if (data := read.result()) is grpc.aio.EOF else data
+        if (data := read.result()) is grpc.aio.EOF:
+            return None
+        self._inflow.deliver(peer, len(data))
+        return data
 
     def _refuse(self, refusal: asyncio.Future[None]) -> None:
         del self._reads[refusal]
         refusal.set_result(None)
 
     async def _watch(self) -> None:
-        """Messages on their way show only in the process's size. If that grows too far, the younger half go."""
+        """Messages on their way show only in the process's size.
+
+        If that grows too far, the younger half are refused of the calls whose connections are bringing much in.
+        """
         memory = self._host.memory
         lowest, _ = memory.uncounted()
         while self._reads:
             await asyncio.sleep(_CHECK_SECONDS)
             size, room = memory.uncounted()
-            lowest = min(lowest, size)
-            # A message is copied twice as it is handed over.
-            if size - lowest > max(room // 3, _SLACK_BYTES):
-                unfinished = [read for read, begun in self._reads.items() if time.monotonic() - begun > _CHECK_SECONDS]
-                for refusal in unfinished[len(unfinished) // 2 :]:
+            lowest, allowed = min(lowest, size), max(room // 3, _SLACK_BYTES)  # a message is copied twice at its end
+            if size - lowest < _SLACK_BYTES // 2:
+                self._inflow = Inflow()
+                continue
+            late = {
+                each: peer for each, (peer, begun) in self._reads.items() if time.monotonic() - begun > _CHECK_SECONDS
+            }
+            flooding = {peer for peer in set(late.values()) if self._inflow.of(peer) > _FLOOD_BYTES}
+            if size - lowest > allowed and (large := [each for each, peer in late.items() if peer in flooding]):
+                for refusal in large[len(large) // 2 :]:
                     self._refuse(refusal)
-                lowest = size - max(room // 3, _SLACK_BYTES) + _SLACK_BYTES  # the next go if it goes on growing
+                lowest = size - allowed + _SLACK_BYTES // 2  # the next go if it goes on growing
 
 
 async def parse_message(kind: Any, data: bytes | None) -> Any:
