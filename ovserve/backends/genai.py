@@ -15,6 +15,7 @@ from ovserve.backends.genai_files import VOCABULARY, write_vocabulary, write_wit
 from ovserve.backends.genai_reply import GenaiReply
 from ovserve.backends.genai_sizes import GenaiSizes, genai_sizes
 from ovserve.converters.manifest import (
+    DETOKENIZER,
     EXPORTED_LANGUAGE_MODEL,
     EXPORTED_MODEL,
     MANIFEST,
@@ -26,6 +27,7 @@ from ovserve.converters.source import FolderSource
 from ovserve.converters.text_files import writing_text_files
 from ovserve.converters.text_only import write_text_only
 from ovserve.engine.events import Cancel, Deliver, Prompt, warm_up
+from ovserve.engine.grammar_tokenizer import UNSUPPORTED
 from ovserve.engine.loop import StepLoop
 from ovserve.errors import EngineError, ModelError, RequestError
 from ovserve.graphs.errors import reason_for
@@ -84,7 +86,7 @@ class GenaiBackend:
         except RuntimeError as error:
             raise ModelError(f"openvino-genai can't load {self._folder} ({reason_for(error)}).") from error
         ends = read_record(self._text / MANIFEST, TextSettings).vocabulary.end_tokens
-        engine = GenaiEngine(genai, pipeline, context, set(ends))
+        engine = GenaiEngine(genai, pipeline, context, set(ends), (self._text / VOCABULARY / DETOKENIZER).is_file())
         warm_up(engine, self._folder)
         logger.info("%s runs on openvino-genai, on %s: a context of %d tokens", self._folder, self._device, context)
         return engine
@@ -106,8 +108,10 @@ class GenaiEngine(StepLoop):
     # Its logprobs are those after truncation, and have no alternatives.
     lacks = frozenset({"logit_bias", "logprobs", "prompt_logprobs", "bad_words", "repetition_window", "lark"})
 
-    def __init__(self, genai: Any, pipeline: Any, context_length: int, end_tokens: set[int]) -> None:
-        self.context_length = context_length
+    def __init__(
+        self, genai: Any, pipeline: Any, context_length: int, end_tokens: set[int], has_vocabulary: bool
+    ) -> None:
+        self.context_length, self._takes_grammars = context_length, has_vocabulary and bool(end_tokens)
         self._genai, self._pipeline, self._end_tokens = genai, pipeline, end_tokens
         self._jobs: dict[int, _Job] = {}
         self._numbers = itertools.count()
@@ -117,9 +121,8 @@ class GenaiEngine(StepLoop):
     def submit(self, prompt: Prompt, options: Options, index: int, deliver: Deliver) -> Cancel:
         number = next(self._numbers)
         job = _Job(GenaiReply(prompt, options, index, self.context_length, self._end_tokens), deliver)
-        if prompt.constraint and not self._end_tokens:
-            field = prompt.constraint.field
-            deliver(RequestError(f"`{field}` can't be enforced, as this model has no end token.", field))
+        if prompt.constraint and not self._takes_grammars:
+            deliver(RequestError(UNSUPPORTED, prompt.constraint.field))
         else:
             self._admit(partial(self._request, number, job))
         return partial(self._between_steps, partial(self._end, number))

@@ -7,7 +7,7 @@ import numpy as np
 from ovserve.converters.manifest import DETOKENIZER, EXPORTED_MODEL, MANIFEST, TOKENIZER, TextSettings, read_record
 from ovserve.converters.text_only import named
 from ovserve.engine.grammar_tokenizer import grammar_tokenizer
-from ovserve.errors import ModelError
+from ovserve.errors import ModelError, RequestError
 from ovserve.graphs.errors import reason_for
 from ovserve.graphs.runtime import core, ops, ov, text_core
 
@@ -17,14 +17,6 @@ VOCABULARY = "vocabulary"
 def write_vocabulary(folder: Path) -> None:
     """A detokenizer, from which it takes the bytes of each token for grammars, and a tokenizer with the end token."""
     vocabulary = read_record(folder / MANIFEST, TextSettings).vocabulary
-    tokenizer = grammar_tokenizer(folder, vocabulary)
-    # A token with no bytes is never allowed. It knows only one end token, so others are a byte that only free text has.
-    texts = [
-        b"\xff" * (token in vocabulary.end_tokens)
-        if tokenizer.is_special_token(token)
-        else tokenizer.decode_bytes([token])
-        for token in range(tokenizer.vocab_size)
-    ]
     model = text_core().read_model(folder / TOKENIZER, config={"ENABLE_MMAP": False})
     named_ends = [
         token.id for token in vocabulary.added if token.text == vocabulary.template_variables.get("eos_token")
@@ -32,6 +24,17 @@ def write_vocabulary(folder: Path) -> None:
     for end in sorted(vocabulary.end_tokens, key=lambda token: token not in named_ends)[:1]:
         model.set_rt_info(end, "eos_token_id")
     ov.save_model(model, folder / VOCABULARY / TOKENIZER, compress_to_fp16=False)
+    try:
+        tokenizer = grammar_tokenizer(folder, vocabulary)
+    except RequestError:
+        return  # the model can still write free text
+    # A token with no bytes is never allowed. It knows only one end token, so others are a byte that only free text has.
+    texts = [
+        b"\xff" * (token in vocabulary.end_tokens)
+        if tokenizer.is_special_token(token)
+        else tokenizer.decode_bytes([token])
+        for token in range(tokenizer.vocab_size)
+    ]
     ends = np.cumsum([0, *map(len, texts)], dtype=np.int32)
     model = text_core().read_model(folder / DETOKENIZER, config={"ENABLE_MMAP": False})
     for node in model.get_ops():

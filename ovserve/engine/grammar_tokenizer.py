@@ -8,7 +8,9 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from ovserve.converters.manifest import TOKENIZER_JSON, Vocabulary
 from ovserve.engine.constraint import CALL, END_CALL, END_THINK, THINK
+from ovserve.errors import RequestError
 
+UNSUPPORTED = "This model's tokenizer doesn't allow a format, a required call or a strict tool to be enforced."
 _SPECIAL = b"\xff"  # llguidance's mark for a token that has no text
 
 
@@ -36,14 +38,19 @@ class _Tokens:
     def __getitem__(self, token: int) -> bytes:
         if token >= len(self):
             raise IndexError(token)
-        return self._added.get(token) or self._plain.decode_bytes([token])
+        text, unused = self._plain.decode_bytes([token]), b"<[%d]>" % token
+        has_text = text != unused and not self._plain.is_special_token(token)
+        return self._added.get(token) or (text if has_text else _SPECIAL + unused)
 
 
 def grammar_tokenizer(folder: Path, vocabulary: Vocabulary) -> LLTokenizer:
     """llguidance takes any added token in angle brackets for a control token, but those that a reply shows are text."""
     definition = (folder / TOKENIZER_JSON).read_text(encoding="utf-8").lstrip()
     ends = vocabulary.end_tokens or None
-    plain = LLTokenizer(definition, vocabulary.size, ends, slices=[])
+    try:
+        plain = LLTokenizer(definition, vocabulary.size, ends, slices=[])
+    except ValueError as error:
+        raise RequestError(UNSUPPORTED, "response_format") from error
     shown = {
         token.text.encode(): token.id
         for token in vocabulary.added

@@ -3,6 +3,7 @@ import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest.mock import Mock
 
 import huggingface_hub
 import openai
@@ -169,6 +170,14 @@ def test_a_large_count_is_kept(random_model, least, most):
 def test_a_regex_that_would_take_minutes_to_compile_is_refused(random_model):
     with pytest.raises(ovserve.RequestError, match="too complex"):
         random_model.complete("a", response_format={"type": "regex", "regex": "(.*[a-m].{25}){9}"})
+
+
+def test_a_model_whose_tokenizer_grammars_cant_read_still_writes_free_text(tmp_path, monkeypatch):
+    monkeypatch.setattr("ovserve.engine.grammar_tokenizer.LLTokenizer", Mock(side_effect=ValueError))
+    with ovserve.LLM(unpack("qwen2", tmp_path / "export"), engine="genai") as llm:
+        assert len(llm.complete("a", max_tokens=2, ignore_eos=True).tokens) == 2
+        with pytest.raises(ovserve.RequestError, match="tokenizer doesn't allow"):
+            llm.complete("a", response_format={"type": "json_object"})
 
 
 def test_gbnf_works_and_lark_is_refused(random_model):

@@ -5,6 +5,7 @@ from concurrent.futures import as_completed
 from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace as replace_field
 
 from ovserve import RequestError
 from ovserve.chat.constraints import Constraints
@@ -13,6 +14,7 @@ from ovserve.chat.tools import ToolUse
 from ovserve.engine import guide as guide_module
 from ovserve.engine.constraint import LARGEST, Constraint
 from ovserve.engine.grammar import BUDGET, Grammars
+from ovserve.engine.grammar_tokenizer import grammar_tokenizer
 
 DIGITS = Constraint('start: /[0-9]+/ "!"')
 
@@ -71,6 +73,13 @@ def test_a_grammar_that_is_too_slow_fails_its_own_request(grammars, monkeypatch)
     with pytest.raises(RequestError, match="too long for each token"):
         for _ in range(3):
             guide.allowed()
+
+
+def test_a_grammar_sees_the_text_that_a_reply_shows_for_each_token(toy, tokenizer):
+    seen = grammar_tokenizer(toy.folder, replace_field(toy.manifest.vocabulary, size=tokenizer.vocabulary.size + 1))
+    texts = [b"" if seen.is_special_token(token) else seen.decode_bytes([token]) for token in range(seen.vocab_size)]
+    shown = [tokenizer.token_bytes(token).replace(b"\xff", b"") for token in range(tokenizer.vocabulary.size)]
+    assert texts == [*shown, b""]
 
 
 def test_text_and_thinking_have_no_mask(grammars, tokenizer):
