@@ -131,7 +131,9 @@ def test_a_failed_step_is_an_error_and_the_engine_goes_on(llm, monkeypatch, faul
 
 def test_replies_survive_a_cache_too_small_for_all(repository, toy):
     (ram,) = NativeBackend(toy.folder, Settings("CPU")).loader(available_memory()).planner.plan().memories
-    with ovserve.LLM("toy", repository.root, memory_limit=ram.loaded + ram.mapped + ram.vision + 1_400_000) as llm:
+    with ovserve.LLM(
+        "toy", repository.root, memory_limit=ram.loaded + ram.mapped + ram.vision + ram.grammars + 1_400_000
+    ) as llm:
         scheduler = llm._model.engine.scheduler
         assert len(scheduler.space.rows) > 1
         options = {"ignore_eos": True, "max_tokens": llm.context_length * 2 // 3, "temperature": 0}

@@ -87,6 +87,8 @@ class GenaiBackend:
             raise ModelError(f"openvino-genai can't load {self._folder} ({reason_for(error)}).") from error
         ends = read_record(self._text / MANIFEST, TextSettings).vocabulary.end_tokens
         engine = GenaiEngine(genai, pipeline, context, set(ends), (self._text / VOCABULARY / DETOKENIZER).is_file())
+        if settings.prefix_cache:  # which it shares among all requests
+            engine.lacks |= {"cache_salt"}
         warm_up(engine, self._folder)
         logger.info("%s runs on openvino-genai, on %s: a context of %d tokens", self._folder, self._device, context)
         return engine

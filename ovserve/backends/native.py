@@ -44,7 +44,7 @@ class NativeBackend:
             self._settings = replace(self._settings, context_length=context)
         host, *devices = self.loader(ram).planner.plan().memories
         least = max(host.total, host.peak)
-        most = max(least, host.loaded + host.mapped + host.caches + host.vision)
+        most = max(least, host.loaded + host.mapped + host.caches + host.vision + host.grammars)
         if self._gpu and devices:
             working = self.loader(ram, on_gpu=1).planner.plan().memories[1].total
             more = devices[0].total - working

@@ -21,6 +21,7 @@ from ovserve.chat.grammars import trial
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.chat.tools import ToolUse
 from ovserve.engine.constraint import CALL, END_THINK, LARGEST, LIMITS, THINK, CallForm, Constraint, reason_in
+from ovserve.engine.events import TokenEngine
 from ovserve.errors import OverloadedError, RequestError
 from ovserve.request import parse
 
@@ -39,8 +40,8 @@ class _Known(NamedTuple):
 
 
 class Constraints:
-    def __init__(self, tokenizer: Tokenizer, form: CallForm, lacks: frozenset[str]) -> None:
-        self._tokenizer, self._form, self._lark = tokenizer, form, "lark" not in lacks
+    def __init__(self, tokenizer: Tokenizer, form: CallForm, engine: TokenEngine) -> None:
+        self._tokenizer, self._form, self._engine = tokenizer, form, engine
         self._cache = LRUCache[bytes, _Known](_CACHE_BYTES, lambda kept: 1024 + sys.getsizeof(kept.constraint.grammar))
         self._lock, self._heavy_lock = threading.Lock(), threading.Lock()
 
@@ -67,6 +68,11 @@ class Constraints:
             blank_lines=tuple(tokens[0] for text in ("\n", "\n\n") if len(tokens := encode(text)) == 1),
             unthinkable=(added[CALL],) if CALL in added else (),
         )
+
+    @property
+    def _lark(self) -> bool:
+        """A worker says what it lacks only once it has loaded."""
+        return "lark" not in self._engine.lacks
 
     def _remembered(self, wanted: Format | None, tools: ToolUse, salt: str) -> _Known:
         held = {name: tools.schemas[name] if tools.required or name in tools.strict else 0 for name in tools.schemas}

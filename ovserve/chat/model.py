@@ -32,7 +32,7 @@ class LoadedModel:
             self._sampling, self._config = text.sampling, read_record(folder / CONFIG, dict)
             self._preprocessor = Preprocessor(folder, text, self._config, settings, engine)
             self.tokenizer, template = self._preprocessor.tokenizer, self._preprocessor.template
-            self._constraints = Constraints(self.tokenizer, template.call_form if template else "json", engine.lacks)
+            self._constraints = Constraints(self.tokenizer, template.call_form if template else "json", engine)
             self._infill = Infill(self.tokenizer)
             self._opens, self._closes = map(self.tokenizer.added.get, (THINK, END_THINK))
         except BaseException:
@@ -116,10 +116,8 @@ class LoadedModel:
 
     def _options(self, given: Mapping[str, Any], *, thinking: bool) -> Options:
         defaults, limit = self._sampling or family_sampling(self._config, thinking=thinking), self._settings.max_tokens
-        lacks, implied = (
-            self.engine.lacks,
-            {name: each.value for name, each in given.items() if isinstance(each, Implied)},
-        )
+        lacks = self.engine.lacks
+        implied = {name: each.value for name, each in given.items() if isinstance(each, Implied)}
         given = {**given, **{name: None if name in lacks else value for name, value in implied.items()}}
         options = parse_options({**defaults, "max_tokens": limit}, given)
         if limit and (options.max_tokens or 0) > limit:
@@ -129,6 +127,6 @@ class LoadedModel:
         if options.echo and options.prompt_logprobs is None:
             options = msgspec.structs.replace(options, prompt_logprobs=options.logprobs)
         for name in sorted(lacks.intersection(Options.__struct_fields__)):
-            if getattr(options, name) not in (None, {}, ()) and (name != "repetition_window" or options.penalises):
+            if getattr(options, name) not in (None, {}, (), "") and (name != "repetition_window" or options.penalises):
                 raise RequestError(f"`{name}` can't be honoured on openvino-genai, which runs this model.", name)
         return options

@@ -53,6 +53,7 @@ def print_plan(plan: Plan) -> None:
     )
     if vision := plan.memories[0].vision:
         print(f"Images take about {format_size(vision)} more RAM, from the first one on.")
+    print(f"Structured output takes about {format_size(plan.memories[0].grammars)} more RAM, from its first use on.")
     for reason, names in plan.reasons().items():
         print(f"{len(names)} of {len(plan.stages)} stages run on the CPU: {reason}.")
     if (ram := plan.memories[0]).loaded + ram.mapped > ram.available:

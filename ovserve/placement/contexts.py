@@ -21,7 +21,7 @@ def steady_context(size: ModelSize, settings: Settings, ram: int, gpu: Gpu | Non
         return context
     if settings.shares_memory and context > WORKING_CONTEXT:
         host, *card = replace(planner, granted=1).plan().memories
-        weights = min(ram, host.loaded + host.mapped + host.vision)
+        weights = min(ram, host.loaded + host.mapped + host.vision + host.grammars)
         planner.ram, context = max(host.peak, int(weights + (ram - weights) * _RAM_SHARE)), WORKING_CONTEXT
         planner.granted = sum(int(gpu.total + (gpu.available - gpu.total) * _CARD_SHARE) for gpu in card)
         with suppress(ModelError):

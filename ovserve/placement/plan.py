@@ -26,6 +26,7 @@ class MemoryPlan(Struct, frozen=True):
     mapped: int
     caches: int  # at their fullest
     vision: int  # set aside for images
+    grammars: int  # and for structured output
     total: int  # loaded and mapped, and the caches of one client at `Plan.working_context`
     least: int  # with less, the context that was asked for doesn't fit
 

@@ -175,7 +175,8 @@ class Planner:
     def _capacity(self, in_ram: _Load, device: _Load, on_gpu: set[str]) -> Capacity:
         # Mapped weights keep their room if they can, as a model that must be read from disk is slow.
         free = self.ram - in_ram.fixed
-        room = max(free - in_ram.mapped - self._vision_bytes, min(free / 4, _CROWDED_CACHE_BYTES)) * _CACHE_SHARE
+        set_aside = self._vision_bytes + self.size.grammar_bytes
+        room = max(free - in_ram.mapped - set_aside, min(free / 4, _CROWDED_CACHE_BYTES)) * _CACHE_SHARE
         tokens = self._step_tokens(on_gpu)
         if on_gpu:
             return self._gpu_capacity(in_ram, device, int(min(room, free - self._while_loading(on_gpu))), tokens)
@@ -268,6 +269,7 @@ class Planner:
             mapped=host.mapped,
             caches=min(host.caches(*fullest) + device_caches * self._shares_ram, capacity.budget + capacity.row_bytes),
             vision=self._vision_bytes,
+            grammars=self.size.grammar_bytes,
             total=loaded + host.mapped + host.caches(working, 1),
             least=loaded + host.for_contexts(self._least_context, 1),
         )
@@ -275,7 +277,7 @@ class Planner:
             return [ram]
         return [
             ram,
-            MemoryPlan("GPU", self.gpu.memory, on_device, on_device, 0, device_caches, 0, on_device, on_device),
+            MemoryPlan("GPU", self.gpu.memory, on_device, on_device, 0, device_caches, 0, 0, on_device, on_device),
         ]
 
     def _step_tokens(self, on_gpu: set[str]) -> int:

@@ -16,6 +16,8 @@ from ovserve.graphs.forms.fused_experts import is_fusable
 from ovserve.graphs.stages import MtpStage, Stage, split_layers, stages_of
 from ovserve.graphs.weights import Matrix, Weights
 
+_INDEX_BYTES_FOR_A_TOKEN = 1310  # measured with Qwen3.5's
+
 
 @dataclass(frozen=True)
 class StageSize:
@@ -42,6 +44,11 @@ class ModelSize:
             return 0
         weights = shape.depth * shape.width * (4 * shape.width + 2 * shape.inner) + 24 * shape.width**2
         return FEATURE_CACHE_BYTES + 2 * weights + pixels // shape.patch**2 * 4 * (12 * shape.width + 2 * shape.inner)
+
+    @property
+    def grammar_bytes(self) -> int:
+        """What the first grammar adds, at the peak of llguidance's indexing of the vocabulary."""
+        return self.model.vocabulary * _INDEX_BYTES_FOR_A_TOKEN
 
     def block_bytes(self, float_size: int) -> int:
         """One block of keys and values in one layer."""

@@ -83,6 +83,14 @@ def test_limits_and_cancellation(server):
     eventually(lambda: not server.metric("requests_running"), 5)
 
 
+@pytest.mark.slow
+def test_a_server_knows_what_its_worker_can_do(server):
+    assert complete(server, extra_body={"guided_choice": [" Rome"], "repeat_penalty": 1.1}).choices[0].text == " Rome"
+    for name, value in (("cache_salt", "tenant"), ("bad_words", ["Rome"])):
+        with pytest.raises(openai.BadRequestError, match=f"`{name}` can't be honoured"):
+            complete(server, extra_body={name: value})
+
+
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
     export = unpack("dense-awq", tmp_path_factory.mktemp("export"))

@@ -3,6 +3,7 @@
 import itertools
 from concurrent.futures import as_completed
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace as replace_field
@@ -83,7 +84,7 @@ def test_a_grammar_sees_the_text_that_a_reply_shows_for_each_token(toy, tokenize
 
 
 def test_text_and_thinking_have_no_mask(grammars, tokenizer):
-    write = Constraints(tokenizer, "json", frozenset()).write
+    write = Constraints(tokenizer, "json", SimpleNamespace(lacks=frozenset())).write
     assert write(None, ToolUse([], {"f": {"type": "thing"}}), may_think=True, thinking=False) is None
     thinker = ready(grammars, write({"type": "json_object"}, ToolUse(), may_think=True, thinking=True))
     assert thinker.allowed() is None and set(tokenizer.vocabulary.end_tokens) < set(thinker.banned)
