@@ -80,7 +80,7 @@ def read_ir(path):
 def read_required_call(path):
     tools = read_tools(parse({"messages": [{}], "tool_choice": "required"} | parse_json(path.read_bytes()), Chat))
     for form in ("xml", "json"):
-        write_grammar(None, tools, form, {})
+        write_grammar(None, tools, form, lark=True)
 
 
 PARSERS = {

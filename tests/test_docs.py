@@ -20,7 +20,7 @@ from tests.support.server import free_port, started
 PAGES = {path.name: path for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md")))}
 ENCODERS = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 # These install, or belong to other programs. test_package.py covers installing.
-NOT_RUN = {"python3", "pip", "pytest", "docker", "sudo", "export", "ray", "claude"}
+NOT_RUN = {"python3", "pip", "pytest", "docker", "sudo", "export", "ray", "claude", "lm_eval"}
 SLOW = {"cluster.md", "encoders.md", "models.md", "ollama.md", "ovms.md", "performance.md", "server.md"}
 
 

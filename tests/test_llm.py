@@ -7,11 +7,8 @@ import numpy as np
 import pytest
 
 import ovserve
-from ovserve.backends.native import NativeBackend
 from ovserve.engine.events import Prompt
-from ovserve.placement.machine import available_memory
 from ovserve.request import Options
-from ovserve.settings import Settings
 from tests.support.forms import Driver
 from tests.support.models import DIRECT, user
 
@@ -130,10 +127,7 @@ def test_a_failed_step_is_an_error_and_the_engine_goes_on(llm, monkeypatch, faul
 
 
 def test_replies_survive_a_cache_too_small_for_all(repository, toy):
-    (ram,) = NativeBackend(toy.folder, Settings("CPU")).loader(available_memory()).planner.plan().memories
-    with ovserve.LLM(
-        "toy", repository.root, memory_limit=ram.loaded + ram.mapped + ram.vision + ram.grammars + 1_400_000
-    ) as llm:
+    with ovserve.LLM("toy", repository.root, cache_limit=1_400_000) as llm:
         scheduler = llm._model.engine.scheduler
         assert len(scheduler.space.rows) > 1
         options = {"ignore_eos": True, "max_tokens": llm.context_length * 2 // 3, "temperature": 0}

@@ -118,7 +118,8 @@ def _parse(line: list[str]) -> argparse.Namespace:
     remove.add_argument("models", metavar="MODEL", nargs="+", help="NAME for every version, or NAME@2 for one")
 
     bench = command("bench", "bench:bench", "time a server that speaks OpenAI's chat API", repo=False)
-    bench.add_argument("url", metavar="URL", nargs="?", default="http://127.0.0.1:8000", help="(default: %(default)s)")
+    local = "http://127.0.0.1:8000"  # argparse hides a positional's default from its help when options are intermixed
+    bench.add_argument("url", metavar="URL", nargs="?", default=local, help=f"(default: {local})")
     bench.add_argument("--model", help="(default: the first that the server lists)")
     bench.add_argument("--api-key-file", metavar="FILE", help="holds the key to send")
     bench.add_argument("--clients", type=within(1), metavar="N", help="time one workload of your own, with N clients")

@@ -4,7 +4,6 @@ This file is also the guard's own program, which needs only the standard library
 """
 
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -40,7 +39,7 @@ def _guard(pid: int) -> None:
         heard.clear()
         time.sleep(_BEAT_SECONDS)
         missed = 0 if heard.is_set() else missed + 1
-    os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+    os.kill(pid, 9)  # Windows has no name for this signal, but ends the process all the same
 
 
 if __name__ == "__main__":

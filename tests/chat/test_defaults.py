@@ -28,7 +28,8 @@ def test_a_stored_qwen3_5_that_names_no_settings_gets_those_of_each_requests_mod
             assert sampling(silent._chat("Hi", options)) == expected
         assert [sampling(silent._complete(text, {})) for text in ("Hi<think>\n", "Hi")] == [THINKING, DIRECT]
         for think, expected in ((True, THINKING), (False, DIRECT)):
-            assert sampling(parse({"prompt": "Hi", "think": think}, Generating).prepare(silent._model)) == expected
+            body = {"prompt": "Hi", "think": think}
+            assert sampling(parse(body, Generating).prepare(silent._model, body)) == expected
     assert sampling(llm._chat("Hi", {"reasoning_effort": "none"})) == (1.0, 0.95, 20, 0)  # its own file's
 
 
