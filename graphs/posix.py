@@ -142,6 +142,13 @@ def end_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def lower_priority(steps: int) -> None:
+    """For the threads that are started from now on. Windows' lower class would starve, and it favours wakers anyway."""
+    if not WINDOWS:
+        with suppress(OSError):
+            os.nice(steps)
+
+
 class ProcessGroup:
     """A process that was started with `process_group=0`, and all that it starts."""
 

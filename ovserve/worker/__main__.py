@@ -9,12 +9,16 @@ from pathlib import Path
 from ovserve.graphs import posix
 from ovserve.streams import prepare_streams
 
+# A model's threads fill every core, and the server must still get one at once, for health checks and streams.
+_NICENESS = 4
+
 
 def main() -> None:
     # A console and a service manager signal every process, and the server decides when its workers end.
     for number in (signal.SIGINT, posix.TERMINATION):
         signal.signal(number, signal.SIG_IGN)
     posix.end_with_parent()  # a worker that hangs can't notice its input closing
+    posix.lower_priority(_NICENESS)
     prepare_streams()
     # Numba imports SciPy if it is installed, for 40 MB that no kernel uses.
     sys.modules["scipy"] = None  # type: ignore[assignment]
