@@ -6,6 +6,7 @@ message is refused; what can't be read in the others becomes a note that the mod
 
 import json
 import re
+from contextlib import suppress
 from itertools import groupby
 from typing import Annotated, Any
 
@@ -120,7 +121,7 @@ def _read(sent: list[dict[str, Any]]) -> list[Message]:
     """Their roles are system, user, assistant and tool."""
     messages: list[Message] = []
     thoughts: list[str] = []  # from messages of their own, for the assistant's next
-    parsed = parse({"messages": sent}, SentMessages).messages
+    parsed = _parsed(sent)
     for message in parsed:
         role, is_last = _ROLES.get(message.role.lower()), message is parsed[-1]
         if role is None and is_last:
@@ -129,7 +130,7 @@ def _read(sent: list[dict[str, Any]]) -> list[Message]:
         if role == "thinking":
             thoughts.append(_text_of(message.content))
             continue
-        parts = _parts_of(message.content or message.refusal or message.content)
+        parts = _parts_of(message.content or message.refusal or message.content, refuses=is_last and role != "tool")
         results = [_result(part) for part in parts if part.type == "tool_result"]
         messages += results
         # What follows a tool's result is often the client's own attachment, which its user can't take back.
@@ -144,15 +145,35 @@ def _read(sent: list[dict[str, Any]]) -> list[Message]:
     return messages or [Message("user", [])]
 
 
+def _parsed(sent: list[dict[str, Any]]) -> list[_Message]:
+    """The second try keeps only the content of an older message that is malformed."""
+    with suppress(RequestError):
+        return parse({"messages": sent}, SentMessages).messages
+    return parse({"messages": [*map(_or_note, sent[:-1]), *sent[-1:]]}, SentMessages).messages
+
+
+def _or_note(message: dict[str, Any]) -> dict[str, Any]:
+    try:
+        parse(message, _Message)
+    except RequestError:
+        role = message.get("role")
+        return {"role": role if isinstance(role, str) else "user", "content": message.get("content") or note("message")}
+    return message
+
+
 def note(kind: str) -> str:
     return f"[Content of type '{kind[:40]}' was left out here, as you can't read it.]"
 
 
-def _parts_of(content: Any) -> list[_Part]:
+def _parts_of(content: Any, *, refuses: bool = False) -> list[_Part]:
     """A tool's result may be any JSON, which is then its text."""
     items = content if isinstance(content, list) else [] if content is None else [content]
     if not all(isinstance(item, str) or _is_part(item) for item in items if item is not None):
+        if refuses:
+            raise RequestError("A message's `content` must be a text, or a list of parts with a `type`.", "messages")
         return [_Part(text=json.dumps(content, ensure_ascii=False))]
+    if refuses and not all(isinstance(item.get("text"), str | None) for item in items if isinstance(item, dict)):
+        raise RequestError("The `text` of a message's part must be a string.", "messages")
     return [_Part(text=item) if isinstance(item, str) else _part(item) for item in items if item is not None]
 
 

@@ -14,7 +14,8 @@ from ovserve.request import Chat
 
 _FREE_FIELDS = ("parameters", "arguments")
 _RESERVED = ("messages", "tools", "add_generation_prompt")
-_SWITCHES, _TRUTHS = ("enable_thinking", "thinking"), {"true": True, "1": True, "false": False, "0": False}
+_SWITCHES = ("enable_thinking", "thinking")
+_TRUTHS = dict.fromkeys(("true", "1", "enabled"), True) | dict.fromkeys(("false", "0", "disabled"), False)
 _CUTS = re.compile(r"\breplace\b|\bjoin\s*\(.*\bsplit\b|\bsplit\b.*\bjoin\b")
 _OWN_THINKING = re.compile(rf"{THINK}\n{{0,2}}(?:{END_THINK}\n{{0,2}})?\Z")
 
@@ -72,7 +73,8 @@ class ChatTemplate:
     def _with_thinking(self, given: dict[str, Any], effort: str | None) -> dict[str, Any]:
         """Templates differ in the name of their switch, and clients send whichever they know."""
         effort = str(given.get("reasoning_effort") or effort or "")
-        switches = (_TRUTHS.get(str(given.get(name)).lower()) for name in _SWITCHES)
+        sent = (each.get("type") if isinstance(each := given.get(name), dict) else each for name in _SWITCHES)
+        switches = (_TRUTHS.get(str(each).lower()) for each in sent)
         thinks = next((on for on in switches if on is not None), effort not in ("none", "minimal") if effort else None)
         variables = {name: value for name, value in given.items() if value is not None or name not in _SWITCHES}
         if thinks is not None:

@@ -100,7 +100,7 @@ def _asks_for_something(option: str, value: Any) -> bool:
 def _settle_thinking(found: Json, template: Json) -> bool | None:
     """Any spelling that turns it off wins. The template's own variables are left to override the others."""
     variables = template.get("chat_template_kwargs")
-    if isinstance(variables, dict) and "thinking_budget" not in found and "thinking_budget" in variables:
+    if isinstance(variables, dict) and "thinking_budget" not in found and variables.get("thinking_budget") is not None:
         found |= _translate("thinking_budget", variables["thinking_budget"])
     on, effort = found.pop("think", None), found.pop("reasoning_effort", None)
     if found.pop("never_think", False) or found.get("thinking_budget") == 0 or effort in ("none", "minimal"):

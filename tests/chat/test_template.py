@@ -138,9 +138,34 @@ def test_message_lists_that_clients_send(encode, sent, meant):
     assert encode(sent) == encode(meant)
 
 
-def test_only_the_newest_message_is_refused_for_what_it_holds(encode):
-    with pytest.raises(RequestError, match="'file' is not supported"):
-        encode([*TURN, *user([PDF])])
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        (said("user", [PDF]), "'file' is not supported"),
+        (said("user", [{"image_url": "x"}]), "parts with a `type`"),
+        (said("user", 5), "must be a text"),
+        (said("user", [{"type": "text", "text": 5}]), "must be a string"),
+        (said("assistant", "a", tool_calls=[None]), r"messages\[3\].tool_calls"),
+        ({"content": "a"}, "`role`"),
+    ],
+)
+def test_only_the_newest_message_is_refused_for_what_it_holds(encode, message, cause):
+    with pytest.raises(RequestError, match=cause):
+        encode([*TURN, message])
+    assert len(encode([*TURN, message, *user("e")])) > len(encode([*TURN, *user("e")]))
+
+
+@pytest.mark.parametrize(
+    "off",
+    [
+        {"enable_thinking": "false"},
+        {"thinking": False},
+        {"thinking": {"type": "disabled"}},
+        {"reasoning_effort": "none"},
+    ],
+)
+def test_other_templates_switches_work_too(encode, off):
+    assert encode(user("a"), off) == encode(user("a"), {"enable_thinking": False}) != encode(user("a"))
 
 
 @pytest.mark.parametrize(
