@@ -14,6 +14,7 @@ from ovserve.backends.backend import Needs, choose_device
 from ovserve.backends.genai_files import VOCABULARY, write_vocabulary, write_with_named_inputs
 from ovserve.backends.genai_reply import GenaiReply
 from ovserve.backends.genai_sizes import GenaiSizes, genai_sizes
+from ovserve.backends.genai_turns import Turns
 from ovserve.converters.manifest import (
     DETOKENIZER,
     EXPORTED_LANGUAGE_MODEL,
@@ -29,6 +30,7 @@ from ovserve.converters.text_only import write_text_only
 from ovserve.engine.events import Cancel, Deliver, Prompt, warm_up
 from ovserve.engine.grammar_tokenizer import UNSUPPORTED
 from ovserve.engine.loop import StepLoop
+from ovserve.engine.sequence import Sequence
 from ovserve.errors import EngineError, ModelError, RequestError
 from ovserve.graphs.errors import reason_for
 from ovserve.graphs.runtime import EXACT_PROPERTIES, ov
@@ -86,7 +88,10 @@ class GenaiBackend:
         except RuntimeError as error:
             raise ModelError(f"openvino-genai can't load {self._folder} ({reason_for(error)}).") from error
         ends = read_record(self._text / MANIFEST, TextSettings).vocabulary.end_tokens
-        engine = GenaiEngine(genai, pipeline, context, set(ends), (self._text / VOCABULARY / DETOKENIZER).is_file())
+        has_vocabulary = (self._text / VOCABULARY / DETOKENIZER).is_file()
+        # Prompts need a part of each step.
+        places = min(settings.max_sequences, max(1, settings.step_tokens * 3 // 4))
+        engine = GenaiEngine(genai, pipeline, context, set(ends), has_vocabulary, places)
         if settings.prefix_cache:  # which it shares among all requests
             engine.lacks |= {"cache_salt"}
         warm_up(engine, self._folder)
@@ -111,33 +116,44 @@ class GenaiEngine(StepLoop):
     lacks = frozenset({"logit_bias", "logprobs", "prompt_logprobs", "bad_words", "repetition_window", "lark"})
 
     def __init__(
-        self, genai: Any, pipeline: Any, context_length: int, end_tokens: set[int], has_vocabulary: bool
+        self, genai: Any, pipeline: Any, context_length: int, end_tokens: set[int], has_vocabulary: bool, places: int
     ) -> None:
         self.context_length, self._takes_grammars = context_length, has_vocabulary and bool(end_tokens)
         self._genai, self._pipeline, self._end_tokens = genai, pipeline, end_tokens
-        self._jobs: dict[int, _Job] = {}
+        self._jobs: dict[Sequence, _Job] = {}
+        self._turns = Turns(places, self._request, self._withdraw)
         self._numbers = itertools.count()
         self._scheduled, self._cache_usage = 0, 0.0
         super().__init__()
 
     def submit(self, prompt: Prompt, options: Options, index: int, deliver: Deliver) -> Cancel:
-        number = next(self._numbers)
         job = _Job(GenaiReply(prompt, options, index, self.context_length, self._end_tokens), deliver)
+        sequence = Sequence(job.reply.tokens, request=prompt.request)
+
+        def add() -> None:
+            self._jobs[sequence] = job
+            self._turns.add(sequence, pinned=bool(prompt.constraint))
+
         if prompt.constraint and not self._takes_grammars:
             deliver(RequestError(UNSUPPORTED, prompt.constraint.field))
         else:
-            self._admit(partial(self._request, number, job))
-        return partial(self._between_steps, partial(self._end, number))
+            self._admit(add)
+        return partial(self._between_steps, partial(self._end, sequence))
 
-    def _request(self, number: int, job: _Job) -> None:
-        self._end(number)
+    def _request(self, sequence: Sequence) -> None:
+        self._withdraw(sequence)
+        job = self._jobs[sequence]
         tokens, config = ov.Tensor(np.array([job.reply.tokens], np.int64)), job.reply.config(self._genai)
         try:
             job.handle = self._pipeline.add_request(next(self._numbers), tokens, config)
         except RuntimeError as error:
             job.deliver(EngineError(f"openvino-genai refused the request: {reason_for(error)}."))
-        else:
-            self._jobs[number] = job
+            self._end(sequence)
+
+    def _withdraw(self, sequence: Sequence) -> None:
+        if (job := self._jobs[sequence]).handle:
+            job.handle.cancel()
+            job.handle = None
 
     @property
     def _busy(self) -> bool:
@@ -145,34 +161,38 @@ class GenaiEngine(StepLoop):
         return bool(self._jobs) or (not self._faulted and self._pipeline.has_non_finished_requests())
 
     def _step(self) -> None:
+        self._turns.schedule(self._cache_usage)
         self._pipeline.step()
         metrics = self._pipeline.get_metrics()
         self._scheduled, self._cache_usage = metrics.scheduled_requests, metrics.cache_usage / 100
-        for number, job in list(self._jobs.items()):
-            self._read(number, job)
+        for sequence in list(self._turns.running):
+            self._read(sequence, self._jobs[sequence])
 
-    def _read(self, number: int, job: _Job) -> None:
+    def _read(self, sequence: Sequence, job: _Job) -> None:
         while job.handle.can_read():
             for token in (token for output in job.handle.read().values() for token in output.generated_ids):
                 events, goes_on_anew = job.reply.take(token)
+                self._turns.advanced(sequence)
                 for event in events:
                     job.deliver(event)
                 if events and events[-1].finish_reason:
-                    return self._end(number)
+                    return self._end(sequence)
                 if goes_on_anew:
-                    return self._request(number, job)
+                    return self._request(sequence)
         if job.handle.get_status() != self._genai.GenerationStatus.RUNNING:
             job.deliver(EngineError("The request doesn't fit in openvino-genai's cache; raise --cache-limit."))
-            self._end(number)
+            self._end(sequence)
         return None
 
-    def _end(self, number: int) -> None:
-        if job := self._jobs.pop(number, None):
-            job.handle.cancel()
+    def _end(self, sequence: Sequence) -> None:
+        if sequence in self._jobs:
+            self._withdraw(sequence)
+            self._turns.remove(sequence)
+            del self._jobs[sequence]
 
     def _fail_all(self, error: EngineError) -> None:
-        for number, job in list(self._jobs.items()):
-            self._end(number)
+        for sequence, job in list(self._jobs.items()):
+            self._end(sequence)
             job.deliver(error)
 
     def _load(self) -> tuple[int, int, float]:

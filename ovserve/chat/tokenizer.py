@@ -137,6 +137,8 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a reply: perhaps part of a character, and nothing for a special token."""
+        if token >= self.vocabulary.size:  # openvino-genai may draw from the padding of a model's head
+            return b""
         return self._bytes[self._ends[token] : self._ends[token + 1]]
 
     def spelling(self, token: int) -> bytes:

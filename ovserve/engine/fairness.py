@@ -1,7 +1,7 @@
 """Shares a model among requests: who starts next, and who is preempted for it."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ovserve.engine.sequence import Sequence
 
@@ -18,6 +18,21 @@ def turn_end(step: int, pending: int) -> int:
 def shares(running: Iterable[Sequence]) -> Counter[int]:
     """How many sequences each request has running."""
     return Counter(sequence.request for sequence in running)
+
+
+def admit(
+    queue: list[Sequence],
+    running: list[Sequence],
+    try_to_start: Callable[[Sequence], bool],
+    make_way: Callable[[Sequence], bool],
+) -> None:
+    """The request with the fewest sequences running goes first, and then the order of arrival decides."""
+    while queue:
+        held = shares(running)
+        queue.remove(sequence := min(queue, key=lambda waiter: held[waiter.request]))
+        while not try_to_start(sequence):
+            if not make_way(sequence):
+                return
 
 
 def greediest(running: list[Sequence]) -> Sequence:

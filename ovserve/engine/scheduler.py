@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ovserve.engine.fairness import greediest, shares, turn_end, victim_for
+from ovserve.engine.fairness import admit, greediest, turn_end, victim_for
 from ovserve.engine.prefix_cache import Match, PrefixCache, common_length
 from ovserve.engine.sequence import Chunk, Sequence
 from ovserve.engine.space import Space, blocks_for
@@ -152,20 +152,19 @@ class Scheduler:
                     self._evict(victim)
 
     def _admit(self) -> None:
-        """The request with the fewest sequences running goes first, and then the order of arrival decides."""
         queue = [sequence for sequence in self.waiting if not sequence.is_held_back]
-        while queue:
-            held = shares(self.running)
-            queue.remove(sequence := min(queue, key=lambda waiter: held[waiter.request]))
-            while (full := len(self.running) == self._capacity.sequences) or not self._try_to_start(sequence):
-                if not (victim := victim_for(sequence, self.running, self._steps, stays_cached=full and self._caching)):
-                    return
-                self.remove(victim)
-                self.add(victim)
+        admit(queue, self.running, self._try_to_start, self._make_way)
+
+    def _make_way(self, waiter: Sequence) -> bool:
+        lacks_only_a_place = len(self.running) == self._capacity.sequences
+        if victim := victim_for(waiter, self.running, self._steps, stays_cached=lacks_only_a_place and self._caching):
+            self.remove(victim)
+            self.add(victim)
+        return victim is not None
 
     def _try_to_start(self, sequence: Sequence) -> bool:
         """False if there is no room for it. It may turn out to wait for another sequence instead."""
-        if self._steps < self._blocked.get(sequence, 0):
+        if len(self.running) == self._capacity.sequences or self._steps < self._blocked.get(sequence, 0):
             return False
         # The last token is always computed, for its scores.
         reusable = len(sequence.tokens) - 1 if sequence.scored is None else sequence.scored

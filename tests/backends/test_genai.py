@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from unittest.mock import Mock
 
@@ -12,6 +13,9 @@ import torch
 import transformers
 
 import ovserve
+from ovserve.backends.genai_turns import Turns
+from ovserve.chat.replies import collect
+from ovserve.engine.sequence import Sequence
 from tests.support.grammars import Enforced
 from tests.support.models import CASES, qwen_template, unpack
 from tests.support.schemas import SCHEMAS, validator_of
@@ -114,6 +118,41 @@ def test_what_ends_a_reply(toy):
     )
     assert tokens[-1] not in (longer := ask(min_tokens=len(tokens) + 2).tokens)[: len(tokens) + 2]
     assert len(longer) > len(tokens) + 2
+
+
+@pytest.mark.parametrize("held", [{}, {"response_format": {"type": "regex", "regex": "a{2000}"}}], ids=["free", "held"])
+def test_one_request_cant_hold_the_model(toy, held):
+    with closing(
+        toy._model.complete([[5, n] for n in range(3)], {"n": 128, "ignore_eos": True} | held).stream()
+    ) as hog:
+        next(hog)
+        assert toy.complete(CASES[0]["prompt_ids"], temperature=0).tokens == CASES[0]["output_ids"]
+        status = toy._model.engine.status()
+        assert status.running + status.waiting >= 3 * 128
+    eventually(lambda: not toy._model.engine.status().waiting)
+
+
+def test_a_preempted_reply_goes_on_as_it_would_have(tmp_path):
+    ask = {"temperature": 0, "ignore_eos": True, "max_tokens": 12, "n": 2}
+    with ovserve.LLM(unpack("qwen2", tmp_path), engine="genai", max_sequences=2, exact=True) as llm:
+        alone = llm.complete([5, 6], **ask | {"max_tokens": 100, "n": 1}).tokens
+        deltas = [next(stream := llm.stream_completion([5, 6], **ask | {"max_tokens": 100}))]
+        llm.complete([7], **ask)
+        assert [choice.tokens for choice in collect([*deltas, *stream]).choices] == [alone] * 2
+
+
+def test_a_sequence_that_gets_no_blocks_takes_them_from_a_greedy_request():
+    stopped = []
+    turns = Turns(8, lambda _: None, stopped.append)
+    hogs = [Sequence([1], request=1) for _ in range(4)]
+    for sequence in (*hogs, Sequence([2], request=2)):
+        turns.add(sequence, pinned=False)
+    for usage in [0.5] * 100 + [0.99]:
+        assert not stopped
+        turns.schedule(usage)
+        for hog in hogs:
+            turns.advanced(hog)
+    assert stopped == hogs[-1:]
 
 
 def test_a_format_that_allows_nearly_any_token_allows_the_end_too(toy):
