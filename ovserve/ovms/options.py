@@ -10,7 +10,7 @@ from ovserve.errors import ModelError
 from ovserve.settings import Pooling, Settings
 
 _Count = Annotated[int, Meta(ge=1)]
-_Size = Annotated[float, Meta(ge=0)]
+_Size = Annotated[float, Meta(ge=0, le=2**31)]
 _ByInput = str | dict[str, str]
 TASKS = {"text_generation": "generation", "embeddings": "embeddings", "rerank": "rerank"}
 

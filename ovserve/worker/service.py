@@ -1,6 +1,7 @@
 """Loads one model as the server says, and then runs its requests."""
 
 import gc
+import logging
 import math
 import os
 import queue
@@ -77,8 +78,10 @@ class Service:
             while size := int.from_bytes(self._incoming.read(messages.HEADER_BYTES)):
                 with self._clock.step():
                     self._obey(messages.decode(self._incoming.read(size)), size)
-        finally:
-            os._exit(0)
+        except BaseException:
+            logging.exception("The worker failed")
+            os._exit(1)
+        os._exit(0)
 
     def _obey(self, message: Any, size: int) -> None:
         if isinstance(message, Submit | Call) and (size > _LARGE_BYTES or self._pixels):

@@ -38,6 +38,7 @@ def test_a_graph(tmp_path, saved):
         ("cache_size: 1", "cache_eviction_config { start_size: 1 }", "doesn't support `cache_eviction_config`"),
         ("qwen3coder", "mistral", "'mistral' for `tool_parser`"),
         ("cache_size: 1", "cache_size: lots", "'lots' for `cache_size`"),
+        ("cache_size: 1", "cache_size: inf", "'inf' for `cache_size`"),
         ("HttpLLMCalculator", "ImageGenCalculator", "uses ImageGenCalculator"),
         ("node_options: {", "node_options: {{", "not a graph"),
         ('"./"', '"./', "not a graph"),

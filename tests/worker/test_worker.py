@@ -1,5 +1,6 @@
 import asyncio
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -118,3 +119,9 @@ def test_a_model_that_doesnt_fit_is_a_503_with_the_numbers(repository, toy):
         with pytest.raises(openai.InternalServerError, match=r"needs \d+ MiB.*has 184 MiB") as caught:
             client.chat.completions.create(model="toy", messages=user("Hi"))
         assert caught.value.status_code == 503
+
+
+def test_a_message_that_cant_be_obeyed_ends_the_worker_in_words():
+    garbled = (1).to_bytes(8) + b"\xc1"
+    done = subprocess.run([sys.executable, "-m", "ovserve.worker"], input=garbled, capture_output=True, timeout=120)
+    assert done.returncode == 1 and b"DecodeError" in done.stderr
