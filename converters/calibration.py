@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from ovserve.common.manifest import TOKENIZER_JSON
 from ovserve.converters.compression import CompressedWeights
 from ovserve.converters.eager import EagerOperations
-from ovserve.converters.held_files import delete_file
-from ovserve.converters.manifest import TOKENIZER_JSON
 from ovserve.converters.rounding import Importance
 from ovserve.converters.writer import Put
 from ovserve.graphs.architecture import Architecture
@@ -24,6 +23,7 @@ from ovserve.graphs.forms.form import ExpertWeights
 from ovserve.graphs.stages import Stage
 from ovserve.graphs.stored_weights import StoredWeights
 from ovserve.graphs.weights import Matrix, Tensor
+from ovserve.system.held_files import delete_file
 
 _MOST_TOKENS = 1024
 

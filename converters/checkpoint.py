@@ -6,16 +6,16 @@ from itertools import chain
 import numpy as np
 from msgspec import structs
 
+from ovserve.common.manifest import CONFIG
 from ovserve.converters.formats import MLX, fp8_block
 from ovserve.converters.layout import GATED_HALVES, gated_rows, is_routed
-from ovserve.converters.manifest import CONFIG
 from ovserve.converters.prefetch import Span
 from ovserve.converters.readahead import read_ahead, slices
 from ovserve.converters.roots import account_for, find_roots
 from ovserve.converters.shards import Shards
 from ovserve.converters.source import Source
+from ovserve.errors import ModelError
 from ovserve.graphs.architecture import Architecture
-from ovserve.graphs.errors import ModelError
 from ovserve.graphs.weights import Matrix, Tensor
 
 _VISION, _MTP = "vision.", "mtp."

@@ -13,11 +13,12 @@ from nncf.quantization.algorithms.weight_compression.config import WeightCompres
 from nncf.quantization.algorithms.weight_compression.weight_lowering import do_integer_quantization
 from nncf.tensor import Tensor as NncfTensor
 
+from ovserve.common.manifest import Recipe
 from ovserve.converters.checkpoint import Checkpoint
 from ovserve.converters.layout import is_routed
 from ovserve.converters.prefetch import Span
-from ovserve.converters.recipe import Recipe, RecipeOutline
-from ovserve.graphs.errors import ModelError
+from ovserve.converters.recipe import RecipeOutline
+from ovserve.errors import ModelError
 from ovserve.graphs.weights import Matrix, Tensor, pack_nibbles
 
 _MODES = {4: CompressWeightsMode.INT4_SYM, 8: CompressWeightsMode.INT8_SYM}

@@ -8,21 +8,21 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ovserve.common.manifest import CONFIG, MANIFEST, Manifest, Recipe, describe_file
 from ovserve.converters.adoption.vision import adopt_vision, has_vision
 from ovserve.converters.adoption.weights import AdoptedWeights, is_export
 from ovserve.converters.checkpoint import Checkpoint
 from ovserve.converters.formats import foreign_quantisation
-from ovserve.converters.held_files import delete_file
-from ovserve.converters.manifest import CONFIG, MANIFEST, Manifest, describe_file
-from ovserve.converters.recipe import DEFAULT_PRECISION, Recipe, load_recipe
+from ovserve.converters.recipe import DEFAULT_PRECISION, load_recipe, rescoring_stage
 from ovserve.converters.shard_files import check_weights
 from ovserve.converters.source import Source
 from ovserve.converters.text_files import writing_text_files
 from ovserve.converters.text_settings import read_image_settings
 from ovserve.converters.writer import StageFile, StreamedWeights, stage_file, table_file, vision_file, write_stage
-from ovserve.graphs.errors import ModelError, format_size
+from ovserve.errors import ModelError, format_size
 from ovserve.graphs.families import read_architecture
 from ovserve.graphs.stages import MtpStage, Stage, split_layers, stages_of
+from ovserve.system.held_files import delete_file
 
 _ADOPTED, _EMBEDDINGS = "adopted", "embeddings"
 _OTHER_FILES_BYTES = 32 << 20
@@ -82,7 +82,7 @@ def _compress(source: Source, checkpoint: Checkpoint, recipe: Recipe, stages: li
     from ovserve.converters.compression import CompressedWeights
 
     model, weights = checkpoint.model, CompressedWeights(checkpoint, recipe)
-    stages, rescoring = stages + [MtpStage()] * model.has_mtp, recipe.rescoring_stage(model)
+    stages, rescoring = stages + [MtpStage()] * model.has_mtp, rescoring_stage(recipe, model)
     calibration = Calibration(model, weights, folder, stages)
     files = [table_file(name, model, weights) for name in dict.fromkeys([_EMBEDDINGS, rescoring or _EMBEDDINGS])]
     for stage in stages:

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import msgspec
 
+from ovserve.common.manifest import CONFIG, ORIGIN, Origin, Task
 from ovserve.converters.adoption.weights import is_export
 from ovserve.converters.formats import foreign_quantisation
-from ovserve.converters.held_files import delete_folder
-from ovserve.converters.manifest import CONFIG, ORIGIN, Origin, Task
 from ovserve.converters.shard_files import INDEX, SINGLE_FILE, check_weights, has_safetensors, read_index
 from ovserve.converters.source import Source
-from ovserve.converters.tokenizer import last_words
-from ovserve.graphs.errors import ModelError
+from ovserve.errors import ModelError, last_words
+from ovserve.system.held_files import delete_folder
 
 _DESCRIPTIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.pbtxt")
 _COPIED = [*_DESCRIPTIONS, "[0-9]_*/config.json"]

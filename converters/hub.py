@@ -15,10 +15,10 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
-from ovserve.converters.manifest import CONFIG, TEMPLATE, TOKENIZER_JSON
+from ovserve.common.manifest import CONFIG, TEMPLATE, TOKENIZER_JSON
 from ovserve.converters.retries import ExpiredAddressError, Retries, describe
 from ovserve.converters.source import FolderSource, InterruptedPullError, Source, read_range
-from ovserve.graphs.errors import ModelError, reason_for
+from ovserve.errors import ModelError, reason_for
 
 T = TypeVar("T")
 # Left on, the library tells the hub which other tools are installed and running.

@@ -2,43 +2,36 @@
 
 from fnmatch import fnmatchcase
 from importlib.resources import files
-from typing import Literal
 
 import msgspec
 
+from ovserve.common.manifest import Bits, Recipe
 from ovserve.converters.layout import is_routed
+from ovserve.errors import ModelError
 from ovserve.graphs.architecture import Architecture
-from ovserve.graphs.errors import ModelError
 from ovserve.graphs.weights import INPUT_SCALES, SCALES, Matrix, Tensor
 
 DEFAULT_PRECISION = "int4"
 _RECIPES = files("ovserve.configs.recipes")
 _SMALLEST_GROUP = 32
 
-Bits = Literal[4, 8, 16]
+
+def choose_bits(recipe: Recipe, name: str, columns: int) -> tuple[Bits, int]:
+    """The bits of a weight, and how many columns share a scale."""
+    bits = next((bits for pattern, bits in recipe.overrides.items() if fnmatchcase(name, pattern)), recipe.bits)
+    if bits != 4:
+        return bits, columns
+    group: int = recipe.group
+    while columns % group:
+        group //= 2
+    return (4, group) if group >= _SMALLEST_GROUP else (8, columns)
 
 
-class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    bits: Bits
-    group: Literal[32, 64, 128] = 128
-    calibrated: bool = False
-    overrides: dict[str, Bits] = {}
-
-    def choose(self, name: str, columns: int) -> tuple[Bits, int]:
-        """The bits of a weight, and how many columns share a scale."""
-        bits = next((bits for pattern, bits in self.overrides.items() if fnmatchcase(name, pattern)), self.bits)
-        if bits != 4:
-            return bits, columns
-        group: int = self.group
-        while columns % group:
-            group //= 2
-        return (4, group) if group >= _SMALLEST_GROUP else (8, columns)
-
-    def rescoring_stage(self, model: Architecture) -> str | None:
-        """The stage whose 8-bit rows refine a 4-bit head."""
-        if self.choose("head", model.hidden)[0] != 4:
-            return None
-        return "embeddings" if model.tied else "head_rows"
+def rescoring_stage(recipe: Recipe, model: Architecture) -> str | None:
+    """The stage whose 8-bit rows refine a 4-bit head."""
+    if choose_bits(recipe, "head", model.hidden)[0] != 4:
+        return None
+    return "embeddings" if model.tied else "head_rows"
 
 
 class RecipeOutline:
@@ -48,7 +41,7 @@ class RecipeOutline:
         self._recipe = recipe
 
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        bits, group = self._recipe.choose(name, columns)
+        bits, group = choose_bits(self._recipe, name, columns)
         if bits == 16:
             return Matrix(Tensor(name, "f16", (rows, columns)))
         values, scales = (

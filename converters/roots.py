@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ovserve.graphs.errors import ModelError
+from ovserve.errors import ModelError
 
 logger = logging.getLogger(__name__)
 # Buffers that follow from the config, and scales for engines that quantise activations

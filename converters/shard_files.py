@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import PurePath
 
 from ovserve.converters.source import Source
-from ovserve.graphs.errors import ModelError
+from ovserve.errors import ModelError
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"

@@ -13,7 +13,7 @@ from ovserve.converters.prefetch import CONNECTIONS, Span
 from ovserve.converters.readahead import read_ahead
 from ovserve.converters.shard_files import FOREIGN, listed_safetensors, main_files, read_index
 from ovserve.converters.source import InterruptedPullError, Source
-from ovserve.graphs.errors import ModelError
+from ovserve.errors import ModelError
 
 logger = logging.getLogger(__name__)
 # What torch.compile, FSDP, activation checkpointing and PEFT put in the middle of a key

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from ovserve.common.manifest import CONFIG
 from ovserve.converters.formats import GGUF, LFS_POINTER, foreign_file, foreign_format, is_lfs_pointer, names_gguf
-from ovserve.converters.manifest import CONFIG
 from ovserve.converters.prefetch import Prefetcher, Span
-from ovserve.graphs.errors import ModelError
+from ovserve.errors import ModelError
 
 _MODEL_FILES = (".json", ".jinja", ".safetensors", ".xml", ".bin", ".onnx", "data")
 _MAIN = "main"

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from ovserve.converters.manifest import CONFIG, EXPORTED_LANGUAGE_MODEL, TOKENIZER_JSON, Task
+from ovserve.common.manifest import CONFIG, EXPORTED_LANGUAGE_MODEL, TOKENIZER_JSON, Task
 from ovserve.converters.source import Source
-from ovserve.graphs.errors import ModelError
+from ovserve.errors import ModelError
 from ovserve.graphs.families import has_graph
 
 MODULES = "modules.json"

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ovserve.common.manifest import CONFIG, TEMPLATE, TOKENIZER_JSON, TextSettings
 from ovserve.converters import text_settings
-from ovserve.converters.manifest import CONFIG, TEMPLATE, TOKENIZER_JSON, TextSettings
 from ovserve.converters.source import Source
 from ovserve.converters.tokenizer import converting_tokenizer
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ovserve.converters.manifest import EXPORTED_LANGUAGE_MODEL, EXPORTED_MODEL
-from ovserve.graphs.errors import ModelError, reason_for
+from ovserve.common.manifest import EXPORTED_LANGUAGE_MODEL, EXPORTED_MODEL
+from ovserve.errors import ModelError, reason_for
 from ovserve.graphs.runtime import core, ops, ov
 
 _EMBEDDINGS = "openvino_text_embeddings_model.xml"

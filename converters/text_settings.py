@@ -4,11 +4,11 @@ from typing import Any
 
 import msgspec
 
-from ovserve.converters.manifest import CONFIG, TEMPLATE, TOKENIZER_JSON, AddedToken, ImageSettings, Vocabulary
-from ovserve.converters.sampling import Sampling
+from ovserve.common.manifest import CONFIG, TEMPLATE, TOKENIZER_JSON, AddedToken, ImageSettings, Vocabulary
+from ovserve.common.sampling import Sampling
 from ovserve.converters.source import Source
 from ovserve.converters.tokenizer import steps
-from ovserve.graphs.errors import ModelError
+from ovserve.errors import ModelError
 
 UNSTATED_CONTEXT = 2048
 # Configs often name only one of the tokens that end a reply.

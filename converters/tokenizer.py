@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from ovserve.converters.manifest import DETOKENIZER, LITERAL_MARK, TOKENIZER
-from ovserve.graphs.errors import ModelError
+from ovserve.common.manifest import DETOKENIZER, LITERAL_MARK, TOKENIZER
+from ovserve.errors import ModelError, last_words
 from ovserve.graphs.runtime import ops, ov, text_core
 
 
@@ -35,11 +35,6 @@ def converting_tokenizer(definition: str, folder: Path) -> Iterator[None]:
                 process.kill()
     if process.returncode:
         raise ModelError(f"The tokenizer can't be converted: {last_words(errors, process.returncode)}.")
-
-
-def last_words(errors: bytes, status: int) -> str:
-    """Why a Python process failed."""
-    return errors.decode(errors="replace").strip().rpartition("\n")[2].rstrip(".") or f"exit status {status}"
 
 
 def steps(settings: dict[str, Any], stage: str) -> list[dict[str, Any]]:

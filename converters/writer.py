@@ -13,7 +13,6 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from ovserve.converters.held_files import patiently
 from ovserve.converters.prefetch import Span
 from ovserve.graphs.architecture import Architecture, Vision
 from ovserve.graphs.forms.stored import StoredForm
@@ -21,6 +20,7 @@ from ovserve.graphs.runtime import ov
 from ovserve.graphs.stages import Recorder, Stage
 from ovserve.graphs.vision import STAGE, Tower
 from ovserve.graphs.weights import Matrix, Tensor, Weights
+from ovserve.system.held_files import patiently
 
 _ALIGNMENT = 64
 # Takes the next piece of a tensor.

@@ -3,7 +3,7 @@
 import sys
 from functools import cache
 
-from ovserve.graphs import posix
+from ovserve.system import posix
 
 posix.require_cpp_runtime()
 # OpenVINO and NNCF report usage whenever this package can be imported, and use a stub when it can't.

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ovserve.graphs import posix
-from ovserve.graphs.errors import DamagedError
+from ovserve.errors import DamagedError
 from ovserve.graphs.ir import read_nodes
-from ovserve.graphs.mapped_file import MappedFile
 from ovserve.graphs.weights import DTYPES, INPUT_SCALES, SCALES, ZEROS, Matrix, Tensor
+from ovserve.system import posix
+from ovserve.system.mapped_file import MappedFile
 
 
 class StoredWeights:

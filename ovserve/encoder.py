@@ -9,13 +9,13 @@ import numpy as np
 from ovserve.backends.backend import TensorEngine, Tensors
 from ovserve.backends.encoder_calls import embedding_inputs, rerank_inputs
 from ovserve.backends.opening import open_backend
-from ovserve.converters.manifest import Task
+from ovserve.common.config import EngineConfig, Pooling
+from ovserve.common.manifest import Task
+from ovserve.common.request import parse
 from ovserve.errors import EngineError, ModelError, RequestError
-from ovserve.graphs import forks
-from ovserve.placement.machine import available_memory
 from ovserve.repository.repository import Repository
-from ovserve.request import parse
-from ovserve.settings import Pooling, Settings
+from ovserve.system import forks
+from ovserve.system.machine import available_memory
 
 
 class Encoder:
@@ -34,7 +34,7 @@ class Encoder:
         forks.require_own_threads()
         version = Repository(repo).resolve(str(model), task=task)
         given: dict[str, Any] = {"device": device, "task": task, "pooling": pooling, "threads": threads}
-        backend = open_backend(version, Settings(**version.settings | {k: v for k, v in given.items() if v}))
+        backend = open_backend(version, EngineConfig(**version.settings | {k: v for k, v in given.items() if v}))
         if backend.task not in ("embeddings", "rerank"):
             raise ModelError(f"{model} is a model for {backend.task}, not for embeddings or reranking.")
         self.task, self._engine = backend.task, cast(TensorEngine, backend.start(available_memory()))

@@ -1,8 +1,12 @@
 """The errors that callers see. Each message is written for the user."""
 
-from ovserve.graphs.errors import DamagedError as DamagedError
-from ovserve.graphs.errors import ModelError as ModelError
-from ovserve.graphs.errors import format_size as format_size
+
+class ModelError(Exception):
+    """A model can't be found, converted or loaded. The message is one sentence for the user."""
+
+
+class DamagedError(ModelError):
+    """A model's files are at fault, so it is no use to try again before they change."""
 
 
 class UnknownModelError(ModelError):
@@ -41,3 +45,19 @@ class ContextLengthError(RequestError):
 
 class EngineError(RuntimeError):
     """A valid request couldn't be finished."""
+
+
+def reason_for(error: BaseException) -> str:
+    """OpenVINO's errors begin with a line for each C++ file that they passed through."""
+    return str(error).strip().rpartition("\n")[2].strip().rstrip(".")[:200]
+
+
+def format_size(size: float) -> str:
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
+    return f"{size / 2**20:.0f} MiB" if size >= 2**20 else f"{size / 2**10:.0f} KiB"
+
+
+def last_words(errors: bytes, status: int) -> str:
+    """Why a Python process failed."""
+    return errors.decode(errors="replace").strip().rpartition("\n")[2].rstrip(".") or f"exit status {status}"

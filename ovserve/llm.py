@@ -10,13 +10,13 @@ from ovserve.backends.opening import open_backend
 from ovserve.chat.generation import Generation
 from ovserve.chat.model import LoadedModel
 from ovserve.chat.replies import Completion, Delta, collect
-from ovserve.engine.events import TokenEngine
+from ovserve.common.config import EngineConfig, EngineName, parse_size
+from ovserve.common.events import TokenEngine
+from ovserve.common.request import Chat, parse
 from ovserve.errors import EngineError, ModelError
-from ovserve.graphs import forks
-from ovserve.placement.machine import usable_memory
 from ovserve.repository.repository import Repository
-from ovserve.request import Chat, parse
-from ovserve.settings import EngineName, Settings, parse_size
+from ovserve.system import forks
+from ovserve.system.machine import usable_memory
 
 # A string stands for one message from the user.
 Messages = str | Sequence[Mapping[str, Any]]
@@ -32,19 +32,19 @@ class _Handle:
         *,
         context_length: int | None = None,
         memory_limit: int | str | None = None,
-        max_sequences: int = Settings.max_sequences,
+        max_sequences: int = EngineConfig.max_sequences,
         threads: int | None = None,
         exact: bool = False,
         engine: EngineName = "auto",
         cache_limit: int | str | None = None,
         prefix_cache: bool = True,
         speculation: bool = True,
-        image_pixels: int = Settings.image_pixels,
+        image_pixels: int = EngineConfig.image_pixels,
     ) -> None:
         """Load `model`: a name in the repository, or a Hugging Face id or a folder, which is pulled if need be."""
         forks.require_own_threads()
         ram, caches = (parse_size(size) if isinstance(size, str) else size for size in (memory_limit, cache_limit))
-        settings = Settings(
+        settings = EngineConfig(
             device,
             context_length,
             ram,
@@ -95,7 +95,7 @@ class _Handle:
 class LLM(_Handle):
     """A loaded model. Calls from many threads are batched together.
 
-    The options of every call are the fields of `ovserve.request.Options`, and for chats those of `Chat`.
+    The options of every call are the fields of `ovserve.common.request.SamplingParams`, and for chats those of `Chat`.
     """
 
     def chat(self, messages: Messages, **options: Any) -> Completion:

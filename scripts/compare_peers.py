@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ovserve.bench.load import WORKLOADS, Result, Target, median_result
 from ovserve.cli.common import print_table
-from ovserve.placement.machine import available_cores
+from ovserve.system.machine import available_cores
 from peers import OVSERVE, Command, Server, started, timed
 
 HEADLINES = {"stream": "stream_rate", "prompt": "prompt_rate", "clients": "total_rate"}

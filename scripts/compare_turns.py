@@ -13,7 +13,7 @@ from pathlib import Path
 from ovserve.bench.load import SAMPLING
 from ovserve.bench.prompts import unique_prompt
 from ovserve.cli.common import print_table
-from ovserve.placement.machine import available_cores
+from ovserve.system.machine import available_cores
 from peers import OVSERVE, Command, started
 
 SYSTEM_TOKENS, QUESTION_TOKENS, REPLY_TOKENS = 1200, 24, 32

@@ -18,11 +18,11 @@ from ovserve import Repository
 from ovserve.backends.native import NativeBackend
 from ovserve.bench.divergence import PASSAGE_TOKENS, STEP_TOKENS, combined, divergence, passage_scores, sample_texts
 from ovserve.cli.common import print_table
+from ovserve.common.config import EngineConfig
 from ovserve.converters.recipe import precisions
 from ovserve.graphs.runtime import core
-from ovserve.placement.machine import available_memory
 from ovserve.placement.sizes import measure_stored
-from ovserve.settings import Settings
+from ovserve.system.machine import available_memory
 
 # Files of Python's standard library join the texts that `ovserve compare` uses. Nothing is calibrated on either.
 TEXTS = [("prose", pydoc_data.topics.topics[name]) for name in ("exceptions", "execmodel", "objects", "types")]
@@ -77,7 +77,9 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as repo:
         for precision in options.precisions:
-            backend = NativeBackend(Repository(repo).pull(options.source, precision=precision).folder, Settings("CPU"))
+            backend = NativeBackend(
+                Repository(repo).pull(options.source, precision=precision).folder, EngineConfig("CPU")
+            )
             size = sum(stage.dense for stage in measure_stored(backend.stored).stages)
             add(precision, passage_scores(backend, available_memory(), passages), size)
         recipe = "--task text-generation-with-past --weight-format int4 --group-size 64 --ratio 1.0"

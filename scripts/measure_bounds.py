@@ -26,8 +26,8 @@ from hostile import CHAT, CLIENTS, LOOPBACK, TEMPLATE, Target, looping_template
 
 from ovserve import Repository
 from ovserve.cli.common import print_table
-from ovserve.resources import claim_descriptors
-from ovserve.settings import parse_size
+from ovserve.common.config import parse_size
+from ovserve.system.resources import claim_descriptors
 from peers import OVSERVE, free_port
 
 TOY = Path(__file__).parent.parent / "tests/data/toy"

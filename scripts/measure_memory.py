@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from ovserve import Repository
-from ovserve.settings import Settings
+from ovserve.common.config import EngineConfig
 
 NAME = "measured"
 
@@ -39,10 +39,10 @@ def pull(source: str, repo: Path) -> str:
 def load(folder: Path) -> str:
     sys.modules["scipy"] = None  # type: ignore[assignment]  # as in a server's worker
     from ovserve.backends.native import NativeBackend
-    from ovserve.placement.machine import available_memory
+    from ovserve.system.machine import available_memory
 
     started = time.monotonic()
-    _runner, plan = NativeBackend(folder, Settings("CPU")).loader(available_memory()).load()
+    _runner, plan = NativeBackend(folder, EngineConfig("CPU")).loader(available_memory()).load()
     (loaded, peak), ram = resident(os.getpid()), plan.memories[0]
     return (
         f"Loading: {time.monotonic() - started:.1f} s; {loaded} MiB loaded ({ram.loaded >> 20} planned), "

@@ -32,9 +32,9 @@ from hostile import CLIENTS, Target
 from measure_bounds import convert_toy, few_descriptors, resident
 from prometheus_client.parser import text_string_to_metric_families
 
+from ovserve.common.tensors import Tensor
 from ovserve.protocols.kserve import schema
-from ovserve.resources import claim_descriptors
-from ovserve.tensors import Tensor
+from ovserve.system.resources import claim_descriptors
 from peers import OVSERVE, free_port
 
 DATA = Path(__file__).parent.parent / "tests/data"

@@ -29,10 +29,10 @@ from PIL import Image
 from ovserve import LLM, Encoder
 from ovserve.bench.prompts import unique_prompt
 from ovserve.cli.common import print_table
+from ovserve.common.tensors import Tensor
 from ovserve.graphs.runtime import ov
-from ovserve.placement.machine import available_cores
 from ovserve.protocols.kserve import schema
-from ovserve.tensors import Tensor
+from ovserve.system.machine import available_cores
 from peers import OVSERVE, Command, free_port, started
 
 REPLY_TOKENS = 32

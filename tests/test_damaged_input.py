@@ -15,7 +15,9 @@ from ovserve.chat.images import ImageReader
 from ovserve.chat.media import read_media
 from ovserve.chat.tools import read_tools
 from ovserve.cluster.config import read_cluster
-from ovserve.converters.manifest import ImageSettings
+from ovserve.common.config import EngineConfig
+from ovserve.common.manifest import ImageSettings
+from ovserve.common.request import Chat, parse
 from ovserve.converters.shards import Shards
 from ovserve.converters.source import FolderSource
 from ovserve.graphs.families import read_architecture
@@ -24,8 +26,6 @@ from ovserve.ovms.config import read_config
 from ovserve.ovms.graph import read_graph
 from ovserve.protocols.http import parse_json
 from ovserve.protocols.kserve.rest_tensors import Exchange
-from ovserve.request import Chat, parse
-from ovserve.settings import Settings
 from tests.support.images import image_part
 from tests.support.models import ROOT, TOY_MOE
 from tests.support.ovms import LLM_GRAPH
@@ -99,9 +99,9 @@ PARSERS = {
     "texts.json": ({"inputs": INPUTS[1:]}, read_tensors),
     "numbers.json": ({"inputs": INPUTS[:1]}, read_tensors),
     "tools.json": ({"tools": [{"function": {"name": "f", "parameters": SCHEMA}}]}, read_required_call),
-    "url.txt": (IMAGE, lambda path: read_media(path.read_text("latin-1"), Settings())),
+    "url.txt": (IMAGE, lambda path: read_media(path.read_text("latin-1"), EngineConfig())),
     "image.png": (
-        read_media(IMAGE, Settings()),
+        read_media(IMAGE, EngineConfig()),
         lambda path: ImageReader(ImageSettings(1024, 4096, (0,) * 3, (1,) * 3), 32, 4096).read(path.read_bytes()),
     ),
 }

@@ -11,9 +11,9 @@ import ovserve
 from ovserve.chat.generation import Generation
 from ovserve.chat.parsing.markup import MarkupParser
 from ovserve.chat.replies import collect
-from ovserve.engine.events import Prompt
+from ovserve.common.events import Prompt
+from ovserve.common.request import SamplingParams
 from ovserve.repository.verification import verify
-from ovserve.request import Options
 from tests.support.images import in_base64
 from tests.support.models import ALL_CASES, ALL_MOE_CASES, ROOT, edit_json
 from tests.support.sdks import parts
@@ -48,7 +48,7 @@ def test_it_thinks_sees_and_drafts(repository, name, cases):
             model.engine,
             model.tokenizer,
             [Prompt(case["prompt_ids"], (image,))],
-            Options(temperature=0),
+            SamplingParams(temperature=0),
             lambda: MarkupParser(()),
         )
         assert collect(looking.stream()).tokens == case["output_ids"]

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import ovserve
-from ovserve.engine.events import Prompt
-from ovserve.request import Options
+from ovserve.common.events import Prompt
+from ovserve.common.request import SamplingParams
 from tests.support.forms import Driver
 from tests.support.models import DIRECT, user
 
@@ -102,7 +102,7 @@ def test_cancelling_frees_a_sequence_by_the_next_step(llm):
         events.append(event)
         cancels.get()()
 
-    cancels.put(engine.submit(Prompt([5, 6]), Options(ignore_eos=True), 0, deliver))
+    cancels.put(engine.submit(Prompt([5, 6]), SamplingParams(ignore_eos=True), 0, deliver))
     llm.complete([5], max_tokens=20, ignore_eos=True)
     assert len(events) == 1
     while engine.scheduler.cache.evict():

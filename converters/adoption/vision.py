@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from ovserve.converters.held_files import delete_folder
 from ovserve.converters.source import Source
 from ovserve.converters.text_only import named, replace_input
-from ovserve.graphs.errors import ModelError, reason_for
+from ovserve.errors import ModelError, reason_for
 from ovserve.graphs.forms.graph import f32, ints
 from ovserve.graphs.runtime import core, ops, ov
 from ovserve.graphs.vision import STAGE, blend_positions
+from ovserve.system.held_files import delete_folder
 
 _PARTS = [f"openvino_vision_embeddings{part}_model.xml" for part in ("", "_pos", "_merger")]
 

@@ -5,17 +5,17 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from ovserve.common.manifest import EXPORTED_LANGUAGE_MODEL, EXPORTED_MODEL
 from ovserve.converters.adoption.constants import Compressed, Constants, decompression
 from ovserve.converters.adoption.graph import ExportedGraph, UnknownPatternError
 from ovserve.converters.adoption.matching import Matcher, Product
 from ovserve.converters.layout import GATED_HALVES, gated_rows, is_routed
-from ovserve.converters.manifest import EXPORTED_LANGUAGE_MODEL, EXPORTED_MODEL
 from ovserve.converters.prefetch import Span
 from ovserve.converters.readahead import slices
 from ovserve.converters.shard_files import has_safetensors
 from ovserve.converters.source import Source
+from ovserve.errors import ModelError
 from ovserve.graphs.architecture import Architecture
-from ovserve.graphs.errors import ModelError
 from ovserve.graphs.ir import Node, read_nodes
 from ovserve.graphs.weights import DTYPES, INPUT_SCALES, SCALES, ZEROS, Matrix, Tensor, pack_nibbles
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from ovserve.errors import ModelError
 from ovserve.graphs.architecture import Architecture
-from ovserve.graphs.errors import ModelError
 from ovserve.graphs.families import plain_attention, qwen3_5
 
 _FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from ovserve.errors import ModelError
 from ovserve.graphs.architecture import Architecture, Attention, LayerKind, Size
-from ovserve.graphs.errors import ModelError
 from ovserve.graphs.families.rope import read_rope
 
 

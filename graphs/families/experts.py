@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import Struct, convert, structs
 
+from ovserve.errors import ModelError
 from ovserve.graphs.architecture import Architecture, Experts, Size
-from ovserve.graphs.errors import ModelError
 
 # The kernels read experts in place, so they can't pad them to whole panels.
 _WIDTH_MULTIPLE = 32

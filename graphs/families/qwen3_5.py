@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct, convert, structs
 
+from ovserve.errors import ModelError
 from ovserve.graphs.architecture import Architecture, DeltaNet, LayerKind, Size, Vision
-from ovserve.graphs.errors import ModelError
 from ovserve.graphs.families.config import DecoderConfig
 from ovserve.graphs.families.experts import with_experts
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from ovserve.graphs.errors import ModelError
+from ovserve.errors import ModelError
 
 
 class _Rope(msgspec.Struct):

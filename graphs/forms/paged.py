@@ -13,9 +13,9 @@ from ovserve.graphs.architecture import Architecture, DeltaNet
 from ovserve.graphs.forms.form import ExpertWeights
 from ovserve.graphs.forms.fused_experts import regrouped
 from ovserve.graphs.forms.graph import L2_EPSILON, GraphForm, ints, reshape, swish, width
-from ovserve.graphs.mapped_file import lend
 from ovserve.graphs.runtime import ops, ov
 from ovserve.graphs.weights import Matrix, Tensor
+from ovserve.system.mapped_file import lend
 
 # Inputs that hold caches are named `KIND.LAYER`. The plugin picks their type and layout when it compiles.
 KV_CACHES = ("key_cache", "value_cache")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ovserve.graphs import posix
+from ovserve.system import posix
 
 
 def reserve(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

@@ -14,10 +14,10 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
-from ovserve.graphs import posix
 from ovserve.graphs.kernels.compiler import Bytes, Kernel, Longs, at, callable_kernel
 from ovserve.graphs.kernels.emitter import I32, I64, Emitter, Value, emitted
 from ovserve.graphs.kernels.memory import reserve, round_up
+from ovserve.system import posix
 
 _MAX_ARGUMENTS = 20
 _COUNTER_STRIDE = 16  # two cache lines for each call, one for each of its counters

@@ -7,11 +7,11 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from ovserve.converters.manifest import Task
-from ovserve.engine.events import LocalEngine
-from ovserve.engine.status import Status
+from ovserve.common.events import LocalEngine
+from ovserve.common.manifest import Task
+from ovserve.common.status import Status
+from ovserve.common.tensors import Signature, Tensor
 from ovserve.placement.gpus import Gpu, find_gpu
-from ovserve.tensors import Signature, Tensor
 
 Tensors = dict[str, Tensor]
 

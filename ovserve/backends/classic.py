@@ -10,21 +10,20 @@ import numpy as np
 from ovserve.backends.backend import Needs, Tensors
 from ovserve.backends.compiling import WholeModel
 from ovserve.backends.reshaping import adapt_inputs, port_name, read_renames
-from ovserve.converters.manifest import Task
-from ovserve.engine.status import Status, StepClock
-from ovserve.errors import EngineError, ModelError, RequestError
-from ovserve.graphs.errors import reason_for
+from ovserve.common.config import EngineConfig
+from ovserve.common.manifest import Task
+from ovserve.common.status import Status, StepClock
+from ovserve.common.tensors import DATATYPES, TEXT, Port, Signature, Tensor
+from ovserve.errors import EngineError, ModelError, RequestError, reason_for
 from ovserve.graphs.runtime import ov
 from ovserve.repository.layouts import model_files
-from ovserve.settings import Settings
-from ovserve.tensors import DATATYPES, TEXT, Port, Signature, Tensor
 
 
 class ClassicBackend:
     task: Task = "tensors"
     text_folder: Path | None = None
 
-    def __init__(self, files: Path, settings: Settings) -> None:
+    def __init__(self, files: Path, settings: EngineConfig) -> None:
         found = model_files(files)
         # An IR beside an ONNX file was made from it.
         found = [file for file in found if file.suffix == ".xml"] or found

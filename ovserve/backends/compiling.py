@@ -5,16 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from ovserve.backends.backend import Needs, choose_device
-from ovserve.errors import DamagedError, ModelError
-from ovserve.graphs.errors import reason_for
+from ovserve.common.config import EngineConfig
+from ovserve.errors import DamagedError, ModelError, reason_for
 from ovserve.graphs.runtime import ov, text_core
-from ovserve.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
 class WholeModel:
-    def __init__(self, file: Path, settings: Settings) -> None:
+    def __init__(self, file: Path, settings: EngineConfig) -> None:
         self._file, self._settings = file, settings
         try:
             # A mapped file that its owner overwrites would change the weights under a running model.

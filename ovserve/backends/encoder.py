@@ -17,13 +17,13 @@ from ovserve.backends.compiling import WholeModel
 from ovserve.backends.encoder_text import Row
 from ovserve.backends.pooling import Embedder
 from ovserve.backends.scoring import Reranker
-from ovserve.converters.manifest import EXPORTED_MODEL, Task
+from ovserve.common.config import EngineConfig
+from ovserve.common.manifest import EXPORTED_MODEL, Task
+from ovserve.common.tensors import Signature, Tensor
 from ovserve.converters.source import FolderSource
 from ovserve.engine.loop import StepLoop
 from ovserve.errors import EngineError, ModelError, RequestError
 from ovserve.graphs.runtime import ov
-from ovserve.settings import Settings
-from ovserve.tensors import Signature, Tensor
 
 # Larger batches fall out of a CPU's caches, and make short calls wait.
 _CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 1024, 8192
@@ -50,7 +50,7 @@ class Head(Protocol):
 class EncoderBackend:
     text_folder: Path | None = None
 
-    def __init__(self, files: Path, task: Task, settings: Settings) -> None:
+    def __init__(self, files: Path, task: Task, settings: EngineConfig) -> None:
         self.task, self._whole = task, WholeModel(files / EXPORTED_MODEL, settings)
         if others := [port.any_name for port in self._whole.model.inputs if port.any_name not in _INPUTS]:
             raise ModelError(f"{files} takes `{others[0]}`, so it is not a text model; serve it with --task tensors.")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ovserve.backends.backend import Tensors
-from ovserve.tensors import Tensor
+from ovserve.common.tensors import Tensor
 
 
 def embedding_inputs(texts: Iterable[str], truncate: bool | None, dimensions: int | None) -> Tensors:

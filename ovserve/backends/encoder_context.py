@@ -1,15 +1,15 @@
 """How many tokens an embedding model or a reranker takes."""
 
-from ovserve.converters.manifest import CONFIG
+from ovserve.common.config import EngineConfig
+from ovserve.common.manifest import CONFIG
 from ovserve.converters.source import Source
-from ovserve.settings import Settings
 
 _UNSTATED_CONTEXT = 512
 # These count their positions from just after the padding token.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "mpnet", "camembert")
 
 
-def encoder_context(source: Source, settings: Settings) -> int:
+def encoder_context(source: Source, settings: EngineConfig) -> int:
     config = source.read_json(CONFIG)
     positions = config.get("max_position_embeddings") or _UNSTATED_CONTEXT
     positions -= 2 * (config.get("model_type") in _OFFSET_POSITIONS)

@@ -6,10 +6,10 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from ovserve.backends.encoder_context import encoder_context
-from ovserve.converters.manifest import CONFIG, TOKENIZER_JSON
+from ovserve.common.config import EngineConfig
+from ovserve.common.manifest import CONFIG, TOKENIZER_JSON
 from ovserve.converters.source import Source
 from ovserve.errors import ModelError, RequestError
-from ovserve.settings import Settings
 
 MAX_TEXTS = 8192
 
@@ -26,7 +26,7 @@ class Row:
 
 
 class EncoderText:
-    def __init__(self, source: Source, settings: Settings) -> None:
+    def __init__(self, source: Source, settings: EngineConfig) -> None:
         definition, self.config = source.read_text(TOKENIZER_JSON), source.read_json(CONFIG)
         try:
             self.tokenizer = Tokenizer.from_str(definition)

@@ -15,7 +15,9 @@ from ovserve.backends.genai_files import VOCABULARY, write_vocabulary, write_wit
 from ovserve.backends.genai_reply import GenaiReply
 from ovserve.backends.genai_sizes import GenaiSizes, genai_sizes
 from ovserve.backends.genai_turns import Turns
-from ovserve.converters.manifest import (
+from ovserve.common.config import EngineConfig
+from ovserve.common.events import Cancel, Deliver, Prompt, warm_up
+from ovserve.common.manifest import (
     DETOKENIZER,
     EXPORTED_LANGUAGE_MODEL,
     EXPORTED_MODEL,
@@ -24,19 +26,16 @@ from ovserve.converters.manifest import (
     TextSettings,
     read_record,
 )
+from ovserve.common.request import SamplingParams
 from ovserve.converters.source import FolderSource
 from ovserve.converters.text_files import writing_text_files
 from ovserve.converters.text_only import write_text_only
-from ovserve.engine.events import Cancel, Deliver, Prompt, warm_up
 from ovserve.engine.grammar_tokenizer import UNSUPPORTED
 from ovserve.engine.loop import StepLoop
 from ovserve.engine.sequence import Sequence
-from ovserve.errors import EngineError, ModelError, RequestError
-from ovserve.graphs.errors import reason_for
+from ovserve.errors import EngineError, ModelError, RequestError, reason_for
 from ovserve.graphs.runtime import EXACT_PROPERTIES, ov
 from ovserve.repository.derived import derived
-from ovserve.request import Options
-from ovserve.settings import Settings
 
 logger = logging.getLogger(__name__)
 # A mapped file that its owner overwrites would change the weights under a running model.
@@ -46,7 +45,7 @@ _UNMAPPED = {"ENABLE_MMAP": False}
 class GenaiBackend:
     task: Task = "generation"
 
-    def __init__(self, files: Path, settings: Settings) -> None:
+    def __init__(self, files: Path, settings: EngineConfig) -> None:
         if not find_spec("openvino_genai"):
             raise ModelError(f"{files} runs on openvino-genai; install it with the extra ovserve[genai].")
         source, self._settings = FolderSource(files), settings
@@ -126,7 +125,7 @@ class GenaiEngine(StepLoop):
         self._scheduled, self._cache_usage = 0, 0.0
         super().__init__()
 
-    def submit(self, prompt: Prompt, options: Options, index: int, deliver: Deliver) -> Cancel:
+    def submit(self, prompt: Prompt, options: SamplingParams, index: int, deliver: Deliver) -> Cancel:
         job = _Job(GenaiReply(prompt, options, index, self.context_length, self._end_tokens), deliver)
         sequence = Sequence(job.reply.tokens, request=prompt.request)
 

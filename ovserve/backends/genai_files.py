@@ -4,11 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ovserve.converters.manifest import DETOKENIZER, EXPORTED_MODEL, MANIFEST, TOKENIZER, TextSettings, read_record
+from ovserve.common.manifest import DETOKENIZER, EXPORTED_MODEL, MANIFEST, TOKENIZER, TextSettings, read_record
 from ovserve.converters.text_only import named
 from ovserve.engine.grammar_tokenizer import grammar_tokenizer
-from ovserve.errors import ModelError, RequestError
-from ovserve.graphs.errors import reason_for
+from ovserve.errors import ModelError, RequestError, reason_for
 from ovserve.graphs.runtime import core, ops, ov, text_core
 
 VOCABULARY = "vocabulary"

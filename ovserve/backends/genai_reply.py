@@ -7,14 +7,16 @@ import json
 import secrets
 from typing import Any
 
-from ovserve.engine.constraint import CALL
-from ovserve.engine.events import Choice, Prompt, Sampled
+from ovserve.common.constraint import CALL
+from ovserve.common.events import Choice, Prompt, Sampled
+from ovserve.common.request import GREEDY_BELOW, SamplingParams
 from ovserve.engine.rules import Rules
-from ovserve.request import GREEDY_BELOW, Options
 
 
 class GenaiReply:
-    def __init__(self, prompt: Prompt, options: Options, index: int, context_length: int, ends: set[int]) -> None:
+    def __init__(
+        self, prompt: Prompt, options: SamplingParams, index: int, context_length: int, ends: set[int]
+    ) -> None:
         self.tokens, self._start = list(prompt.tokens), len(prompt.tokens)
         self._options, self._index, self._model_ends = options, index, ends
         self._final_length = min(context_length, self._start + (options.max_tokens or context_length))

@@ -3,12 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
-from ovserve.converters.manifest import CONFIG, EXPORTED_LANGUAGE_MODEL, EXPORTED_MODEL
+from ovserve.common.config import EngineConfig
+from ovserve.common.manifest import CONFIG, EXPORTED_LANGUAGE_MODEL, EXPORTED_MODEL
 from ovserve.converters.source import Source
 from ovserve.converters.text_settings import UNSTATED_CONTEXT, read_context_length
 from ovserve.placement.contexts import rounded
 from ovserve.placement.gpus import Gpu
-from ovserve.settings import Settings
 
 # Left to itself, its cache grows without limit.
 _USUAL_MOST = 4 << 30
@@ -23,7 +23,7 @@ class GenaiSizes(NamedTuple):
     cache_gib: int
 
 
-def genai_sizes(export: Source, settings: Settings, ram: int, gpu: Gpu | None) -> GenaiSizes:
+def genai_sizes(export: Source, settings: EngineConfig, ram: int, gpu: Gpu | None) -> GenaiSizes:
     config = export.read_json(CONFIG)
     weights = sum(export.size(name.replace(".xml", ".bin")) or 0 for name in (EXPORTED_MODEL, EXPORTED_LANGUAGE_MODEL))
     spare = (gpu.memory if gpu else ram) - 2 * weights

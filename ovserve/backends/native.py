@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ovserve.backends.backend import Needs
-from ovserve.converters.manifest import Task
+from ovserve.common.config import EngineConfig
+from ovserve.common.events import warm_up
+from ovserve.common.manifest import Task
 from ovserve.converters.source import FolderSource
 from ovserve.engine.engine import Engine
-from ovserve.engine.events import warm_up
-from ovserve.engine.handoff import Helpers
+from ovserve.engine.handoff import RemoteWorkers
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.kernels.isa import best_isa
 from ovserve.placement.contexts import steady_context
@@ -19,7 +20,6 @@ from ovserve.placement.loader import Loader
 from ovserve.placement.planner import Planner
 from ovserve.placement.sizes import measure_stored
 from ovserve.repository.derived import derived
-from ovserve.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 class NativeBackend:
     task: Task = "generation"
 
-    def __init__(self, folder: Path, settings: Settings) -> None:
+    def __init__(self, folder: Path, settings: EngineConfig) -> None:
         self.text_folder: Path | None = folder
         self.stored, self._settings = StoredModel(folder), settings
         self._size, self._gpu = measure_stored(self.stored), find_gpu(settings.device)
@@ -51,11 +51,13 @@ class NativeBackend:
             return Needs(least, most, self._gpu.device, working, devices[0].available, more, host.least)
         return Needs(least, most, whole_context=host.least)
 
-    def start(self, ram: int, helpers: Helpers | None = None, *, on_gpu: int = 0) -> Engine:
+    def start(self, ram: int, helpers: RemoteWorkers | None = None, *, on_gpu: int = 0) -> Engine:
         if ignored := self._settings.plugin_config:
             logger.warning("plugin_config (%s) has no effect on ovserve's own engine.", ", ".join(ignored))
         runner, plan = self.loader(ram, on_gpu).load()
-        engine = Engine(self.stored, runner, plan.capacity, plan.context_length, self._settings, helpers or Helpers())
+        engine = Engine(
+            self.stored, runner, plan.capacity, plan.context_length, self._settings, helpers or RemoteWorkers()
+        )
         warm_up(engine, self.stored.folder)
         devices = Counter(plan.gpu if stage.device == "GPU" else "the CPU" for stage in plan.stages)
         logger.info(

@@ -1,17 +1,17 @@
 """Chooses what runs a model. Each backend is imported only if it is the one."""
 
 from ovserve.backends.backend import Backend
-from ovserve.converters.manifest import CONFIG, Task
+from ovserve.common.config import EngineConfig
+from ovserve.common.manifest import CONFIG, Task
 from ovserve.converters.source import FolderSource
 from ovserve.converters.tasks import read_task
 from ovserve.errors import ModelError
 from ovserve.graphs.families import has_graph
 from ovserve.repository.layouts import Version, check_complete
 from ovserve.repository.verification import verify
-from ovserve.settings import Settings
 
 
-def open_backend(version: Version, settings: Settings) -> Backend:
+def open_backend(version: Version, settings: EngineConfig) -> Backend:
     """This may take long: the first time, the files are hashed and an export is prepared."""
     files, kind = version.files, version.kind
     check_complete(files)
@@ -40,14 +40,14 @@ def open_backend(version: Version, settings: Settings) -> Backend:
     return GenaiBackend(files, settings)
 
 
-def task_of(version: Version, settings: Settings) -> Task:
+def task_of(version: Version, settings: EngineConfig) -> Task:
     if version.kind == "classic":
         return "tensors"
     stated = settings.task or version.settings.get("task")
     return stated or ("generation" if version.kind == "converted" else read_task(FolderSource(version.files)))
 
 
-def is_native(version: Version, settings: Settings) -> bool:
+def is_native(version: Version, settings: EngineConfig) -> bool:
     """Whether an LLM runs on our own engine."""
     return settings.engine == "auto" and (
         version.kind == "converted" or has_graph(FolderSource(version.files).read_json(CONFIG))

@@ -7,19 +7,19 @@ import numpy as np
 
 from ovserve.backends.backend import Tensors
 from ovserve.backends.encoder_text import EncoderText, Row
+from ovserve.common.config import EngineConfig, Pooling
+from ovserve.common.tensors import TEXT, Port, Signature, Tensor
 from ovserve.converters.source import Source
 from ovserve.converters.tasks import read_modules
 from ovserve.errors import ModelError, RequestError
 from ovserve.graphs.runtime import ov
-from ovserve.settings import Pooling, Settings
-from ovserve.tensors import TEXT, Port, Signature, Tensor
 
 _POOLED = "sentence_embedding"  # the output of an export that has all of sentence-transformers' steps
 _MODES: dict[str, Pooling] = {"cls": "cls", "mean": "mean", "max": "max", "lasttoken": "last"}
 
 
 class Embedder:
-    def __init__(self, source: Source, model: ov.Model, settings: Settings) -> None:
+    def __init__(self, source: Source, model: ov.Model, settings: EngineConfig) -> None:
         self._text, self._truncate, modules = EncoderText(source, settings), settings.truncate, read_modules(source)
         self.pad_token, self._frame = self._text.pad_token, self._text.frame(pair=False)
         outputs = {name: port for port in model.outputs for name in port.names}
@@ -95,7 +95,7 @@ def _read_prompt(source: Source, modules: Mapping[str, str]) -> str:
     return prompt
 
 
-def _read_pooling(source: Source, modules: Mapping[str, str], settings: Settings) -> Pooling:
+def _read_pooling(source: Source, modules: Mapping[str, str], settings: EngineConfig) -> Pooling:
     if others := [name for name in modules if name not in ("Transformer", "Pooling", "Normalize")]:
         raise ModelError(f"{source.name} has a {others[0]} step; export it with optimum-cli, which includes that.")
     if settings.pooling:

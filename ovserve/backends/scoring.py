@@ -7,11 +7,11 @@ from tokenizers import Tokenizer
 
 from ovserve.backends.backend import Tensors
 from ovserve.backends.encoder_text import EncoderText, Frame, Row
+from ovserve.common.config import EngineConfig
+from ovserve.common.tensors import TEXT, Port, Signature, Tensor
 from ovserve.converters.source import Source
 from ovserve.errors import ModelError, RequestError
 from ovserve.graphs.runtime import ops, ov
-from ovserve.settings import Settings
-from ovserve.tensors import TEXT, Port, Signature, Tensor
 
 # The prompt that Qwen3-Reranker was trained on, from its model card.
 _QWEN_OPENING = (
@@ -31,7 +31,7 @@ class Reranker:
         (Port("scores", "FP32", (-1,)), Port("num_input_tokens", "INT64", (-1,))),
     )
 
-    def __init__(self, source: Source, model: ov.Model, settings: Settings) -> None:
+    def __init__(self, source: Source, model: ov.Model, settings: EngineConfig) -> None:
         self._text, self._max_chunks = EncoderText(source, settings), settings.max_chunks
         self.pad_token, tokenizer = self._text.pad_token, self._text.tokenizer
         logits = next((port for port in model.outputs if self.output in port.names), None)

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from ovserve.allowance import spend
 from ovserve.chat.images import ImageReader
 from ovserve.chat.media import read_media
 from ovserve.chat.messages import ImageSource, Message
-from ovserve.engine.events import Image
+from ovserve.common.allowance import spend
+from ovserve.common.config import EngineConfig
+from ovserve.common.events import Image
 from ovserve.errors import ContextLengthError, RequestError
-from ovserve.settings import Settings
 
 MAX_IMAGES = 100
 # Past that, the oldest go this many at a time, so that the prefix cache is spoilt only once in as many turns.
@@ -37,7 +37,7 @@ class _Place:
 
 
 class Attachments:
-    def __init__(self, reader: ImageReader | None, settings: Settings, token_bytes: int) -> None:
+    def __init__(self, reader: ImageReader | None, settings: EngineConfig, token_bytes: int) -> None:
         """`token_bytes` is what each token of an image takes until its request ends."""
         self._reader, self._settings, self._token_bytes = reader, settings, token_bytes
 

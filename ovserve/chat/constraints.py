@@ -15,15 +15,15 @@ from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from msgspec.structs import astuple
 
-from ovserve import allowance
 from ovserve.chat.formats import Format, SentFormat, Written, write_grammar
 from ovserve.chat.grammars import trial
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.chat.tools import ToolUse
-from ovserve.engine.constraint import CALL, END_THINK, LARGEST, LIMITS, THINK, CallForm, Constraint, reason_in
-from ovserve.engine.events import TokenEngine
+from ovserve.common import allowance
+from ovserve.common.constraint import CALL, END_THINK, LARGEST, LIMITS, THINK, CallForm, Constraint, reason_in
+from ovserve.common.events import TokenEngine
+from ovserve.common.request import parse
 from ovserve.errors import OverloadedError, RequestError
-from ovserve.request import parse
 
 _CACHE_BYTES, _LONGEST_REQUEST, _LONGEST_EBNF = 8 << 20, 2 << 20, 512 << 10
 # A grammar of ours that is within these is sure to compile soon, and in this much memory for each character.

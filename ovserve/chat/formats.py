@@ -34,7 +34,7 @@ from ovserve.chat.grammars.patterns import PatternError, read_pattern, steps_to_
 from ovserve.chat.grammars.schemas import Schema
 from ovserve.chat.grammars.values import Grammar, Values
 from ovserve.chat.tools import ToolUse
-from ovserve.engine.constraint import CALL, CallForm
+from ovserve.common.constraint import CALL, CallForm
 from ovserve.errors import RequestError
 
 _STEPS, _LONGEST_SOURCE = 3_000_000, 1 << 20

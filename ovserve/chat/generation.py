@@ -14,9 +14,9 @@ from ovserve.chat.parsing.markup import MarkupParser
 from ovserve.chat.parsing.reply import ReplyParser, TokenRoles
 from ovserve.chat.replies import Delta, Usage
 from ovserve.chat.tokenizer import Tokenizer
-from ovserve.engine.events import Cancel, Event, Prompt, TokenEngine
+from ovserve.common.events import Cancel, Event, Prompt, TokenEngine
+from ovserve.common.request import SamplingParams
 from ovserve.errors import ContextLengthError, RequestError
-from ovserve.request import Options
 
 _Event = tuple[int, Event]
 _SILENCE_SECONDS = 10
@@ -31,7 +31,7 @@ class Generation:
         engine: TokenEngine,
         tokenizer: Tokenizer,
         prompts: list[Prompt],
-        options: Options,
+        options: SamplingParams,
         markup: Callable[[], MarkupParser],
         echoes: Sequence[str] = (),
     ) -> None:
@@ -143,6 +143,6 @@ class Generation:
         return delta
 
 
-def _at_least_one(options: Options) -> int | None:
+def _at_least_one(options: SamplingParams) -> int | None:
     """An engine always samples a token. For a request that wants none, the parser drops it."""
     return 1 if options.max_tokens == 0 else options.max_tokens

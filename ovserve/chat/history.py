@@ -13,8 +13,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from ovserve.chat.messages import ImageSource, Message, decode_arguments
+from ovserve.common.request import MAX_MESSAGES, parse
 from ovserve.errors import RequestError
-from ovserve.request import MAX_MESSAGES, parse
 
 # Claude Code starts its system prompt with a line that changes in every request, and would defeat the cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)

@@ -13,9 +13,9 @@ import PIL.Image
 from cachetools import LRUCache, cached
 from PIL import ImageOps
 
-from ovserve.allowance import borrowed
-from ovserve.converters.manifest import ImageSettings
-from ovserve.engine.events import Image
+from ovserve.common.allowance import borrowed
+from ovserve.common.events import Image
+from ovserve.common.manifest import ImageSettings
 from ovserve.errors import RequestError
 
 MAX_PIXELS = 80_000_000  # as it is sent

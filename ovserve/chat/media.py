@@ -9,9 +9,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from ovserve.allowance import borrowed, is_abandoned, spend
+from ovserve.common.allowance import borrowed, is_abandoned, spend
+from ovserve.common.config import EngineConfig
 from ovserve.errors import RequestError
-from ovserve.settings import Settings
 
 MAX_BYTES = 32 << 20
 _FETCH_SECONDS = 20
@@ -19,7 +19,7 @@ _LONGEST_PATH = 16 << 10
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
-def read_media(url: str, settings: Settings) -> bytes:
+def read_media(url: str, settings: EngineConfig) -> bytes:
     scheme = url[:8].lower()
     try:
         if scheme.startswith(("http://", "https://")):

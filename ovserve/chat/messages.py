@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
+from ovserve.common.json_text import decode_json
 from ovserve.errors import RequestError
-from ovserve.json_text import decode_json
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 import jinja2
 
-from ovserve.allowance import is_abandoned, refund, spend
+from ovserve.common.allowance import is_abandoned, refund, spend
 from ovserve.errors import format_size
 
 MOST_BITS = 1 << 14

@@ -15,16 +15,16 @@ from ovserve.chat.infill import Infill
 from ovserve.chat.parsing.markup import MarkupParser
 from ovserve.chat.preprocessor import Preprocessor
 from ovserve.chat.tools import ToolUse, read_tools
-from ovserve.converters.manifest import CONFIG, MANIFEST, TextSettings, read_record
-from ovserve.engine.constraint import END_THINK, THINK, Constraint
-from ovserve.engine.events import Prompt, Thinking, TokenEngine
+from ovserve.common.config import EngineConfig
+from ovserve.common.constraint import END_THINK, THINK, Constraint
+from ovserve.common.events import Prompt, Thinking, TokenEngine
+from ovserve.common.manifest import CONFIG, MANIFEST, TextSettings, read_record
+from ovserve.common.request import Chat, Implied, SamplingParams, parse_options
 from ovserve.errors import RequestError
-from ovserve.request import Chat, Implied, Options, parse_options
-from ovserve.settings import Settings
 
 
 class LoadedModel:
-    def __init__(self, folder: Path, engine: TokenEngine, settings: Settings) -> None:
+    def __init__(self, folder: Path, engine: TokenEngine, settings: EngineConfig) -> None:
         """It takes over the engine."""
         self.engine, self._settings = engine, settings
         try:
@@ -101,7 +101,7 @@ class LoadedModel:
     def _last_tag(self, tokens: list[int]) -> int | None:
         return next((token for token in reversed(tokens) if token in (self._opens, self._closes)), None)
 
-    def _budget(self, options: Options, constraint: Constraint | None, *, begun: bool) -> Thinking | None:
+    def _budget(self, options: SamplingParams, constraint: Constraint | None, *, begun: bool) -> Thinking | None:
         if constraint and not constraint.calls_only and constraint.opens is None:  # all of the reply is its answer
             return None
         if options.thinking_budget is None or self._opens is None or self._closes is None:
@@ -109,12 +109,12 @@ class LoadedModel:
         closing = (*self.tokenizer.encode("\n"), self._closes)
         return Thinking(options.thinking_budget, begun, self._opens, (self._closes,), closing)
 
-    def _banned(self, options: Options) -> tuple[tuple[int, ...], ...]:
+    def _banned(self, options: SamplingParams) -> tuple[tuple[int, ...], ...]:
         """A word is other tokens after a space than at the start of a line."""
         words = {form for word in options.bad_words for form in (word, word.lstrip(), f" {word.lstrip()}")}
         return tuple(tuple(self.tokenizer.encode(word)) for word in words if word.strip() or word in options.bad_words)
 
-    def _options(self, given: Mapping[str, Any], *, thinking: bool) -> Options:
+    def _options(self, given: Mapping[str, Any], *, thinking: bool) -> SamplingParams:
         defaults, limit = self._sampling or family_sampling(self._config, thinking=thinking), self._settings.max_tokens
         lacks = self.engine.lacks
         implied = {name: each.value for name, each in given.items() if isinstance(each, Implied)}
@@ -126,7 +126,7 @@ class LoadedModel:
             raise RequestError("`min_tokens` may be at most `max_tokens`.", "min_tokens")
         if options.echo and options.prompt_logprobs is None:
             options = msgspec.structs.replace(options, prompt_logprobs=options.logprobs)
-        for name in sorted(lacks.intersection(Options.__struct_fields__)):
+        for name in sorted(lacks.intersection(SamplingParams.__struct_fields__)):
             if getattr(options, name) not in (None, {}, (), "") and (name != "repetition_window" or options.penalises):
                 raise RequestError(f"`{name}` can't be honoured on openvino-genai, which runs this model.", name)
         return options

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ovserve.allowance import borrowed, refund, spend
 from ovserve.chat.attachments import Attachments
 from ovserve.chat.history import normalise
 from ovserve.chat.images import ImageReader
@@ -13,12 +12,13 @@ from ovserve.chat.prompts import Boundaries, place_images
 from ovserve.chat.template import ChatTemplate
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.chat.tools import ToolUse
-from ovserve.converters.manifest import TEMPLATE, TextSettings
-from ovserve.engine.events import Prompt, TokenEngine
+from ovserve.common.allowance import borrowed, refund, spend
+from ovserve.common.config import EngineConfig
+from ovserve.common.events import Prompt, TokenEngine
+from ovserve.common.manifest import TEMPLATE, TextSettings
+from ovserve.common.request import Chat
 from ovserve.errors import ContextLengthError, RequestError
 from ovserve.graphs.families import read_architecture
-from ovserve.request import Chat
-from ovserve.settings import Settings
 
 _TOKEN_BYTES, _MARK_BYTES = 24, 150
 _CHARACTERS_FOR_A_TOKEN, _LEAST_PIECE, _SLACK_FOR_A_CUT = 6, 16_384, 64
@@ -26,7 +26,7 @@ _CHARACTERS_FOR_A_TOKEN, _LEAST_PIECE, _SLACK_FOR_A_CUT = 6, 16_384, 64
 
 class Preprocessor:
     def __init__(
-        self, folder: Path, text: TextSettings, config: dict[str, Any], settings: Settings, engine: TokenEngine
+        self, folder: Path, text: TextSettings, config: dict[str, Any], settings: EngineConfig, engine: TokenEngine
     ) -> None:
         self._engine, self.template = engine, None  # its context is known only once it has loaded
         self.tokenizer = Tokenizer(folder, text.vocabulary)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ovserve.chat.parsing.markup import THINK
 from ovserve.chat.tokenizer import Tokenizer
-from ovserve.engine.events import Image
+from ovserve.common.events import Image
 from ovserve.errors import RequestError
 
 _TURN = "<|im_start|>"

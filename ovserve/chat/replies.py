@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from ovserve.request import FinishReason
+from ovserve.common.request import FinishReason
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any
 from ovserve.chat.messages import Message, with_tools_as_text
 from ovserve.chat.sandbox import SandboxedTemplate
 from ovserve.chat.tokenizer import Literals
-from ovserve.converters.manifest import LITERAL_MARK, Vocabulary
-from ovserve.engine.constraint import END_THINK, THINK, CallForm
+from ovserve.common.constraint import END_THINK, THINK, CallForm
+from ovserve.common.manifest import LITERAL_MARK, Vocabulary
+from ovserve.common.request import Chat
 from ovserve.errors import RequestError
-from ovserve.request import Chat
 
 _FREE_FIELDS = ("parameters", "arguments")
 _RESERVED = ("messages", "tools", "add_generation_prompt")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ovserve.allowance import borrowed, spend
-from ovserve.converters.manifest import DETOKENIZER, LITERAL_MARK, TOKENIZER, Vocabulary
+from ovserve.common.allowance import borrowed, spend
+from ovserve.common.manifest import DETOKENIZER, LITERAL_MARK, TOKENIZER, Vocabulary
 from ovserve.errors import RequestError
 from ovserve.graphs.runtime import ov, text_core
 

@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ovserve.chat.parsing.arguments import Schemas
-from ovserve.engine.constraint import CallForm as CallForm
+from ovserve.common.constraint import CallForm as CallForm
+from ovserve.common.request import MAX_TOOLS, Chat, parse
 from ovserve.errors import RequestError
-from ovserve.request import MAX_TOOLS, Chat, parse
 
 
 class _Function(Struct):

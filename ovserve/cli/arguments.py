@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import get_args
 
-from ovserve.converters.manifest import Task
+from ovserve.common.config import EngineName, Pooling, parse_size
+from ovserve.common.manifest import Task
 from ovserve.converters.recipe import DEFAULT_PRECISION, precisions
-from ovserve.settings import EngineName, Pooling, parse_size
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 

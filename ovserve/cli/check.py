@@ -12,21 +12,21 @@ from ovserve.chat.model import LoadedModel
 from ovserve.chat.replies import collect
 from ovserve.cli.common import given_fields, print_table
 from ovserve.cli.plan import print_plan
+from ovserve.common.config import EngineConfig
 from ovserve.engine.engine import Engine
-from ovserve.engine.handoff import Helpers
+from ovserve.engine.handoff import RemoteWorkers
 from ovserve.errors import ModelError, format_size
 from ovserve.graphs.kernels.isa import best_isa
 from ovserve.placement import gpus
-from ovserve.placement.machine import usable_memory
 from ovserve.repository.repository import Repository
-from ovserve.settings import Settings
+from ovserve.system.machine import usable_memory
 from ovserve.worker.watchdog import held_memory
 
 _MEMORY_MARGIN = 1.15
 
 
 def check(options: Namespace) -> None:
-    settings = Settings(**given_fields(options, Settings))
+    settings = EngineConfig(**given_fields(options, EngineConfig))
     backend = open_backend(Repository(options.repo).resolve(options.model), settings)
     if not isinstance(backend, NativeBackend):
         raise ModelError(f"{options.model} doesn't run on ovserve's own engine, which is what this checks.")
@@ -48,7 +48,7 @@ def check(options: Namespace) -> None:
         rows.append((f"{memory.name} after loading", figure, _verdict(used <= memory.loaded * _MEMORY_MARGIN)))
 
     model = LoadedModel(
-        stored.folder, Engine(stored, runner, plan.capacity, plan.context_length, settings, Helpers()), settings
+        stored.folder, Engine(stored, runner, plan.capacity, plan.context_length, settings, RemoteWorkers()), settings
     )
     try:
         rows += [(f"speed, {name}", _speed(model, workload), "") for name, workload in WORKLOADS.items()]

@@ -9,18 +9,18 @@ from ovserve.cli.common import given_fields
 from ovserve.cli.serve import listen, read_access
 from ovserve.cluster.config import read_cluster
 from ovserve.cluster.connection import connected
+from ovserve.common.config import EngineConfig
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.limits import Limits
 from ovserve.hosting.offers import chosen_models
-from ovserve.logs import start_logging
 from ovserve.repository.repository import Repository
-from ovserve.settings import Settings
+from ovserve.system.logs import start_logging
 
 
 def cluster(options: Namespace) -> None:
     start_logging(logging.INFO)
     config, access = read_cluster(options.file), read_access(options, "OVSERVE_API_KEY")
-    settings = config.settings | given_fields(options, Settings)
+    settings = config.settings | given_fields(options, EngineConfig)
     catalogue = chosen_models(Repository(options.repo), [config.model], settings, None, remote=True)
     with connected(config):
         from ovserve.cluster.worker import ClusterWorker

@@ -11,16 +11,16 @@ from ovserve.backends.opening import open_backend
 from ovserve.bench.divergence import PASSAGE_TOKENS, Divergence, combined, divergence, passage_scores, sample_texts
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.cli.common import given_fields, print_table
+from ovserve.common.config import EngineConfig
 from ovserve.errors import ModelError
-from ovserve.placement.machine import usable_memory
 from ovserve.repository.repository import Repository
-from ovserve.settings import Settings
+from ovserve.system.machine import usable_memory
 
 _MOST_PASSAGES = 8  # of each text
 
 
 def compare(options: Namespace) -> None:
-    settings = Settings(**given_fields(options, Settings), context_length=PASSAGE_TOKENS, speculation=False)
+    settings = EngineConfig(**given_fields(options, EngineConfig), context_length=PASSAGE_TOKENS, speculation=False)
     reference, other = (_open(options, model, settings) for model in (options.reference, options.model))
     vocabulary = reference.stored.manifest.vocabulary
     if vocabulary != other.stored.manifest.vocabulary:
@@ -49,7 +49,7 @@ def compare(options: Namespace) -> None:
     print_table([("TEXT", "TOKENS", "KL DIVERGENCE", "SAME TOP TOKEN"), *rows])
 
 
-def _open(options: Namespace, model: str, settings: Settings) -> NativeBackend:
+def _open(options: Namespace, model: str, settings: EngineConfig) -> NativeBackend:
     if not isinstance(backend := open_backend(Repository(options.repo).resolve(model), settings), NativeBackend):
         raise ModelError(f"{model} doesn't run on ovserve's own engine, which is what this compares.")
     return backend

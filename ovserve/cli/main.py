@@ -10,7 +10,7 @@ from pathlib import Path
 from ovserve.cli import arguments
 from ovserve.cli.arguments import add_engine, add_load_options, add_precision, add_task, within
 from ovserve.errors import EngineError, ModelError, RequestError
-from ovserve.streams import prepare_streams, reader_has_left
+from ovserve.system.streams import prepare_streams, reader_has_left
 
 _MODEL_HELP = "a name in the repository, as NAME or NAME@2; or a Hugging Face id or a folder, pulled if need be"
 

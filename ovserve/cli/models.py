@@ -3,10 +3,10 @@
 from argparse import Namespace
 
 from ovserve.cli.common import print_table
+from ovserve.common.config import EngineName
 from ovserve.errors import ModelError, format_size
 from ovserve.repository.layouts import Version
 from ovserve.repository.repository import Repository
-from ovserve.settings import EngineName
 
 
 def pull(options: Namespace) -> None:

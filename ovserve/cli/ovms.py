@@ -15,18 +15,18 @@ from ovserve.cli.common import given_fields
 from ovserve.cli.models import print_models
 from ovserve.cli.ovms_modes import WHERE, configure, edit_config, pull
 from ovserve.cli.serve import read_access
+from ovserve.common.config import EngineConfig
+from ovserve.common.manifest import CONFIG
 from ovserve.converters.formats import GGUF
-from ovserve.converters.manifest import CONFIG
 from ovserve.errors import ModelError
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.limits import Limits
 from ovserve.hosting.offers import Catalogue, Offer, for_many
-from ovserve.logs import start_logging
 from ovserve.ovms.config import read_config, read_entry
 from ovserve.ovms.options import NAMES
 from ovserve.protocols.server import Listener, serve_forever
 from ovserve.repository.repository import Repository
-from ovserve.settings import Settings
+from ovserve.system.logs import start_logging
 
 logger = logging.getLogger(__name__)
 _LEVELS = {"TRACE": logging.DEBUG} | {name: getattr(logging, name) for name in ("DEBUG", "INFO", "WARNING", "ERROR")}
@@ -48,7 +48,7 @@ def run_as_ovms(line: list[str]) -> None:
         raise ModelError(f"--{modes[0]} and --{modes[1]} can't be given together.")
     start_logging(_LEVELS[options.log_level], options.log_path)
     model_options = {name: value for name in NAMES if (value := getattr(options, name, None)) is not None}
-    own, repository = given_fields(options, Settings, exclude=NAMES), Repository(options.model_repository_path)
+    own, repository = given_fields(options, EngineConfig, exclude=NAMES), Repository(options.model_repository_path)
     if options.list_models:
         return print_models(repository)
     if options.add_to_config or options.remove_from_config:

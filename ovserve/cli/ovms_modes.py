@@ -6,8 +6,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from ovserve.common.manifest import CONFIG
 from ovserve.converters.adoption.weights import is_export
-from ovserve.converters.manifest import CONFIG
 from ovserve.converters.source import FolderSource, open_source
 from ovserve.converters.tasks import read_task
 from ovserve.errors import ModelError

@@ -5,19 +5,23 @@ from argparse import Namespace
 import msgspec
 
 from ovserve.cli.common import given_fields, print_table
+from ovserve.common.config import EngineConfig
 from ovserve.converters.source import open_source
 from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import ModelError, format_size
 from ovserve.graphs.kernels.isa import best_isa
-from ovserve.placement import gpus, machine, sizes
+from ovserve.placement import gpus, sizes
 from ovserve.placement.plan import Plan
 from ovserve.placement.planner import Planner
 from ovserve.repository.repository import Repository
-from ovserve.settings import Settings
+from ovserve.system import machine
 
 
 def plan(options: Namespace) -> None:
-    settings, stored = Settings(**given_fields(options, Settings)), Repository(options.repo).stored(options.model)
+    settings, stored = (
+        EngineConfig(**given_fields(options, EngineConfig)),
+        Repository(options.repo).stored(options.model),
+    )
     if stored and stored.kind == "converted" and not options.precision:
         size = sizes.measure_stored(StoredModel(stored.folder))
     else:

@@ -6,11 +6,11 @@ from contextlib import closing, suppress
 from typing import Any
 
 from ovserve.cli.common import given_fields
+from ovserve.common.config import EngineConfig
 from ovserve.errors import ContextLengthError
-from ovserve.graphs.posix import shows_styles
 from ovserve.llm import LLM
-from ovserve.settings import Settings
-from ovserve.streams import read_input
+from ovserve.system.posix import shows_styles
+from ovserve.system.streams import read_input
 
 Message = dict[str, Any]
 
@@ -21,7 +21,7 @@ def run(options: Namespace) -> None:
         prompt = "\n\n".join(text for text in (read_input(), prompt) if text)
     system = [{"role": "system", "content": options.system}] if options.system else []
     images = [{"type": "image", "image": path.read_bytes()} for path in options.image or []]
-    with LLM(options.model, options.repo, **given_fields(options, Settings, exclude=["max_tokens"])) as llm:
+    with LLM(options.model, options.repo, **given_fields(options, EngineConfig, exclude=["max_tokens"])) as llm:
         if prompt is None:
             _chat(llm, system, images, options)
         else:

@@ -5,20 +5,20 @@ import logging
 from argparse import Namespace
 
 from ovserve.cli.common import given_fields
+from ovserve.common.config import EngineConfig
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.limits import Limits
 from ovserve.hosting.offers import Policy, chosen_models, whole_repository
-from ovserve.logs import start_logging
 from ovserve.protocols.access import Access, read_key
 from ovserve.protocols.server import Listener, serve_forever
 from ovserve.repository.repository import Repository
-from ovserve.settings import Settings
+from ovserve.system.logs import start_logging
 
 
 def serve(options: Namespace) -> None:
     start_logging(logging.INFO)
     access = read_access(options, "OVSERVE_API_KEY")
-    repository, settings = Repository(options.repo), given_fields(options, Settings)
+    repository, settings = Repository(options.repo), given_fields(options, EngineConfig)
     policy = options.version_policy and Policy(*options.version_policy)
     if options.models:
         catalogue = chosen_models(repository, options.models, settings, policy)

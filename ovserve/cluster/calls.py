@@ -13,7 +13,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from ovserve.cluster.affinity import Hint
-from ovserve.engine.events import Cancel, Sampled
+from ovserve.common.events import Cancel, Sampled
 from ovserve.errors import EngineError
 
 logger = logging.getLogger(__name__)

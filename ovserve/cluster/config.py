@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from ovserve.common.config import EngineConfig, parse_size, read_toml
 from ovserve.engine.scheduler import PROMPT_TOKENS_BESIDE_STREAMS
-from ovserve.settings import Settings, parse_size, read_toml
 
 Count = Annotated[int, Meta(ge=1)]
 RoleName = Literal["combined", "decode", "prefill", "encode"]
@@ -28,15 +28,15 @@ class Role(Struct, frozen=True, forbid_unknown_fields=True):
     max_replicas: Count | None = None
     cpus: Annotated[float, Meta(ge=0.01)] | None = None
     resources: dict[str, Annotated[float, Meta(gt=0)]] = msgspec.field(default_factory=dict)
-    # The rest are fields of `Settings`.
-    device: str = Settings.device
+    # The rest are fields of `EngineConfig`.
+    device: str = EngineConfig.device
     threads: Count | None = None
     memory_limit: str | None = None
     cache_limit: str | None = None
-    max_sequences: Count = Settings.max_sequences
-    prefix_cache: bool = Settings.prefix_cache
-    speculation: bool = Settings.speculation
-    exact: bool = Settings.exact
+    max_sequences: Count = EngineConfig.max_sequences
+    prefix_cache: bool = EngineConfig.prefix_cache
+    speculation: bool = EngineConfig.speculation
+    exact: bool = EngineConfig.exact
 
     def __post_init__(self) -> None:
         if self.most_replicas < self.replicas:

@@ -10,9 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ovserve.cluster.config import Cluster
-from ovserve.errors import ModelError
-from ovserve.graphs.errors import reason_for
-from ovserve.placement.machine import available_memory
+from ovserve.errors import ModelError, reason_for
+from ovserve.system.machine import available_memory
 
 _OBJECT_STORE_SHARE = 0.1
 

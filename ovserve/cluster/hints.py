@@ -1,7 +1,7 @@
 """Describes requests, and the contents of caches, in the terms that routers compare."""
 
 from ovserve.cluster.affinity import Hint, Mark, marks_of, resumable_lengths
-from ovserve.engine.events import Image, Prompt
+from ovserve.common.events import Image, Prompt
 from ovserve.engine.prefix_cache import Entry
 from ovserve.engine.sequence import image_keys, prompt_keys
 

@@ -26,19 +26,18 @@ from ovserve.cluster.affinity import Hint, Mark
 from ovserve.cluster.calls import Callee, relay
 from ovserve.cluster.guard import start_guard
 from ovserve.cluster.hints import entry_marks, image_hint, image_marks, prompt_hint
-from ovserve.engine.events import Cancel, Image, Prompt
-from ovserve.engine.handoff import Handoff, Helpers
+from ovserve.common.config import EngineConfig
+from ovserve.common.events import Cancel, Image, Prompt
+from ovserve.common.request import SamplingParams
+from ovserve.common.status import Status
+from ovserve.engine.handoff import Handoff, RemoteWorkers
 from ovserve.engine.image_encoder import ImageEncoder
 from ovserve.engine.prefix_cache import Entry
-from ovserve.engine.status import Status
 from ovserve.engine.stored_model import StoredModel
-from ovserve.errors import ContextLengthError, EngineError, ModelError, RequestError
-from ovserve.graphs.errors import reason_for
-from ovserve.logs import start_logging
-from ovserve.placement.machine import available_cores, usable_memory
+from ovserve.errors import ContextLengthError, EngineError, ModelError, RequestError, reason_for
 from ovserve.repository.layouts import Version
-from ovserve.request import Options
-from ovserve.settings import Settings
+from ovserve.system.logs import start_logging
+from ovserve.system.machine import available_cores, usable_memory
 
 logger = logging.getLogger(__name__)
 _LOOPBACK = "127.0.0.1"
@@ -49,7 +48,7 @@ Deliver = Callable[[Any], None]
 class Assignment:
     version: Version
     digest: str | None  # of a converted model's files on the server
-    settings: Settings
+    settings: EngineConfig
     cpus: float
     local_tokens: int
     hang_seconds: float
@@ -73,11 +72,13 @@ class EngineReplica:
         self._prefiller = prefill and Callee(prefill, "prefill", assignment.hang_seconds)
         self._encoder = encode and Callee(encode, "encode", assignment.hang_seconds)
         self._marks: dict[Entry, set[Mark]] = {}
-        helpers = Helpers(self._encode if encode else None, self._prefill if prefill else None, assignment.local_tokens)
+        helpers = RemoteWorkers(
+            self._encode if encode else None, self._prefill if prefill else None, assignment.local_tokens
+        )
         self._engine = await asyncio.to_thread(_load_engine, assignment, helpers)
         start_guard()
 
-    async def generate(self, prompt: Prompt, options: Options, index: int, hint: Hint) -> AsyncGenerator[Any]:
+    async def generate(self, prompt: Prompt, options: SamplingParams, index: int, hint: Hint) -> AsyncGenerator[Any]:
         async with aclosing(self._relay(prompt, partial(self._engine.submit, prompt, options, index))) as batches:
             async for batch in batches:
                 yield batch
@@ -177,7 +178,7 @@ def _end_if_failed(status: Status, hang_seconds: float) -> None:
         os._exit(1)  # Ray would first wait for its requests
 
 
-def _load_engine(assignment: Assignment, helpers: Helpers) -> Any:
+def _load_engine(assignment: Assignment, helpers: RemoteWorkers) -> Any:
     settings = _prepare(assignment)
     backend: Any = open_backend(assignment.version, settings)
     ram = usable_memory(settings.memory_limit)
@@ -185,7 +186,7 @@ def _load_engine(assignment: Assignment, helpers: Helpers) -> Any:
     return start(helpers) if helpers.encode or helpers.prefill else start()
 
 
-def _prepare(assignment: Assignment) -> Settings:
+def _prepare(assignment: Assignment) -> EngineConfig:
     """By default a replica has the same share of its node's cores and memory as it has of the node's CPUs in Ray."""
     sys.modules.setdefault("scipy", None)  # type: ignore[arg-type]  # Numba would import it, for nothing
     start_logging(logging.INFO)

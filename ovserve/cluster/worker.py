@@ -19,14 +19,13 @@ from ovserve.cluster.calls import Callee
 from ovserve.cluster.config import Cluster
 from ovserve.cluster.hints import prompt_hint
 from ovserve.cluster.replicas import Assignment, Report
-from ovserve.engine.events import Cancel, Deliver, Prompt
-from ovserve.engine.status import Status
-from ovserve.errors import EngineError, ModelError, RequestError
-from ovserve.graphs.errors import reason_for
+from ovserve.common.config import EngineConfig
+from ovserve.common.events import Cancel, Deliver, Prompt
+from ovserve.common.request import SamplingParams
+from ovserve.common.status import Status
+from ovserve.common.tensors import Signature, Tensor
+from ovserve.errors import EngineError, ModelError, RequestError, reason_for
 from ovserve.repository.layouts import Version
-from ovserve.request import Options
-from ovserve.settings import Settings
-from ovserve.tensors import Signature, Tensor
 from ovserve.worker.messages import Loaded, Opened
 
 _POLL_SECONDS, _ANSWER_SECONDS = 1, 5
@@ -51,7 +50,7 @@ class ClusterWorker:
     async def start(cls, cluster: Cluster, hang_seconds: float) -> "ClusterWorker":
         return cls(cluster, hang_seconds)
 
-    async def open(self, version: Version, settings: Settings, ram: int) -> Opened:
+    async def open(self, version: Version, settings: EngineConfig, ram: int) -> Opened:
         backend = await asyncio.to_thread(open_backend, version, settings)
         stored, topology = getattr(backend, "stored", None), self._cluster.topology
         if backend.task != "generation":
@@ -90,7 +89,7 @@ class ClusterWorker:
         self._monitor = asyncio.create_task(self._keep_polling())
         return Loaded(_NOTHING, self.context_length, self.lacks)
 
-    def submit(self, prompt: Prompt, options: Options, index: int, deliver: Deliver) -> Cancel:
+    def submit(self, prompt: Prompt, options: SamplingParams, index: int, deliver: Deliver) -> Cancel:
         async def stream() -> None:
             events = self._callee.stream(prompt, options, index, hint=prompt_hint(prompt, options.cache_salt))
             try:

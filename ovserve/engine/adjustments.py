@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ovserve.request import Options
+from ovserve.common.request import SamplingParams
 
 # It is finite, so that a grammar which allows only banned tokens can still go on.
 _BAN = 1e9
@@ -15,7 +15,7 @@ _BAN = 1e9
 class Adjustments:
     """Repetition covers the prompt and the reply; presence and frequency cover the reply alone."""
 
-    def __init__(self, options: Options, prompt: list[int]) -> None:
+    def __init__(self, options: SamplingParams, prompt: list[int]) -> None:
         self._options, window = options, options.repetition_window
         earlier = prompt[max(0, len(prompt) - window) :] if window is not None else prompt
         earlier = earlier if options.repetition_penalty != 1 else []

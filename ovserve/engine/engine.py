@@ -13,11 +13,14 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from ovserve.common.config import EngineConfig
+from ovserve.common.events import Cancel, Choice, Deliver, Event, Image, Prompt, Sampled
+from ovserve.common.request import SamplingParams
+from ovserve.common.status import Status, StepClock
 from ovserve.engine.batching import build_batch
-from ovserve.engine.events import Cancel, Choice, Deliver, Event, Image, Prompt, Sampled
 from ovserve.engine.grammar import Grammars
 from ovserve.engine.guide import Guide
-from ovserve.engine.handoff import Exchange, Handoff, Helpers
+from ovserve.engine.handoff import Exchange, Handoff, RemoteWorkers
 from ovserve.engine.image_encoder import ImageEncoder
 from ovserve.engine.loop import StepLoop
 from ovserve.engine.runner import Runner
@@ -25,13 +28,9 @@ from ovserve.engine.sampler import Sampler
 from ovserve.engine.scheduler import Scheduler
 from ovserve.engine.sequence import Chunk, Sequence
 from ovserve.engine.speculation.speculator import Speculator
-from ovserve.engine.status import Status, StepClock
 from ovserve.engine.stored_model import StoredModel
-from ovserve.errors import EngineError, RequestError
+from ovserve.errors import EngineError, RequestError, reason_for
 from ovserve.graphs.batch import Batch, Capacity
-from ovserve.graphs.errors import reason_for
-from ovserve.request import Options
-from ovserve.settings import Settings
 
 logger = logging.getLogger(__name__)
 _ENCODING_AHEAD = 2048  # an image is encoded once the prefill is within this many tokens of it
@@ -59,8 +58,8 @@ class Engine(StepLoop):
         runner: Runner,
         capacity: Capacity,
         context_length: int,
-        settings: Settings,
-        helpers: Helpers,
+        settings: EngineConfig,
+        helpers: RemoteWorkers,
     ) -> None:
         self.context_length = context_length
         local_tokens = helpers.local_tokens if helpers.prefill else None
@@ -81,7 +80,7 @@ class Engine(StepLoop):
         self._stalled = False  # every job waits for a chore
         super().__init__(clock)
 
-    def submit(self, prompt: Prompt, options: Options, index: int, deliver: Deliver) -> Cancel:
+    def submit(self, prompt: Prompt, options: SamplingParams, index: int, deliver: Deliver) -> Cancel:
         sequence = Sequence.of(prompt, options.cache_salt)
         sequence.scored = None if options.prompt_logprobs is None else 0
         has_format = prompt.constraint and not prompt.constraint.calls_only
@@ -96,7 +95,7 @@ class Engine(StepLoop):
         *tokens, last = prompt.tokens
         boundaries = tuple(min(length, len(tokens) - 1) for length in prompt.boundaries)
         prompt = Prompt(tokens, prompt.images, boundaries, request=prompt.request)
-        job = _Job(Sampler(Options(), prompt, 0, None), len(tokens) + 1, frozenset(), deliver, (start, last))
+        job = _Job(Sampler(SamplingParams(), prompt, 0, None), len(tokens) + 1, frozenset(), deliver, (start, last))
         return self._begin(Sequence.of(prompt, salt), job, prompt)
 
     def close(self) -> None:

@@ -11,13 +11,13 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from ovserve.converters.manifest import Vocabulary
-from ovserve.engine.constraint import LARGEST, LIMITS, Constraint, reason_in
+from ovserve.common.constraint import LARGEST, LIMITS, Constraint, reason_in
+from ovserve.common.manifest import Vocabulary
+from ovserve.common.status import StepClock
 from ovserve.engine.grammar_tokenizer import grammar_tokenizer
 from ovserve.engine.guide import GROWTH, Guide, Share
-from ovserve.engine.status import StepClock
 from ovserve.errors import RequestError
-from ovserve.graphs import posix
+from ovserve.system import posix
 
 # For the grammars in use, and for those that are kept in case they are asked for again.
 BUDGET, _KEPT = 2 * LARGEST + (32 << 20), 16 << 20

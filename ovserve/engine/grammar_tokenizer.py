@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from ovserve.converters.manifest import TOKENIZER_JSON, Vocabulary
-from ovserve.engine.constraint import CALL, END_CALL, END_THINK, THINK
+from ovserve.common.constraint import CALL, END_CALL, END_THINK, THINK
+from ovserve.common.manifest import TOKENIZER_JSON, Vocabulary
 from ovserve.errors import RequestError
 
 UNSUPPORTED = "This model's tokenizer doesn't allow a format, a required call or a strict tool to be enforced."

@@ -9,9 +9,9 @@ import numpy as np
 import psutil
 from llguidance import LLMatcher, LLTokenizer
 
-from ovserve.engine.constraint import CALL, Constraint, reason_in
+from ovserve.common.constraint import CALL, Constraint, reason_in
 from ovserve.errors import RequestError
-from ovserve.graphs import posix
+from ovserve.system import posix
 
 # A matcher learns states as it goes. Past this, it is replaced by one that knows only those on the reply's own path.
 GROWTH, _GROWTH_FOR_A_TOKEN = 2 << 20, 256

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ovserve.engine.events import Image, Prompt
+from ovserve.common.events import Image, Prompt
 from ovserve.engine.sequence import Sequence
 from ovserve.engine.space import blocks_for
 from ovserve.engine.stored_model import StoredModel
@@ -33,7 +33,7 @@ class Handoff:
 
 
 @dataclass(frozen=True)
-class Helpers:
+class RemoteWorkers:
     """Other workers, which do part of an engine's work for it. Cancelling a future stops them."""
 
     encode: Callable[[Image], Future[np.ndarray]] | None = None

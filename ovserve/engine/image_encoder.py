@@ -7,15 +7,15 @@ from functools import cached_property
 import numpy as np
 from cachetools import LRUCache, cached
 
-from ovserve.engine.events import Image
-from ovserve.engine.status import StepClock
+from ovserve.common.config import EngineConfig
+from ovserve.common.events import Image
+from ovserve.common.status import StepClock
 from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import EngineError
-from ovserve.graphs import posix
-from ovserve.graphs.mapped_file import MappedFile, lend
 from ovserve.graphs.runtime import EXACT_PROPERTIES, core, ov
 from ovserve.graphs.vision import STAGE, tower_inputs, tower_operations
-from ovserve.settings import Settings
+from ovserve.system import posix
+from ovserve.system.mapped_file import MappedFile, lend
 
 FEATURE_CACHE_BYTES = 128 << 20
 # A larger image has more time in proportion. At the default time for a step, that asks for 4 GFLOP/s.
@@ -26,7 +26,7 @@ _ON_CPU = {"ENABLE_CPU_PINNING": False, "CPU_RUNTIME_CACHE_CAPACITY": 64}
 
 class ImageEncoder:
     def __init__(
-        self, stored: StoredModel, settings: Settings, device: str = "CPU", *, clock: StepClock | None = None
+        self, stored: StoredModel, settings: EngineConfig, device: str = "CPU", *, clock: StepClock | None = None
     ) -> None:
         self._stored, self._settings, self._device, self.clock = stored, settings, device, clock or StepClock()
         self._pages: MappedFile | None = None

@@ -6,9 +6,8 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from ovserve.engine.status import Status, StepClock
-from ovserve.errors import EngineError
-from ovserve.graphs.errors import reason_for
+from ovserve.common.status import Status, StepClock
+from ovserve.errors import EngineError, reason_for
 
 logger = logging.getLogger(__name__)
 

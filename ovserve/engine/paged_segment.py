@@ -6,10 +6,9 @@ from ovserve.engine.paged_cache import Cache, Target, is_cache
 from ovserve.engine.runner import rearrange_arrays
 from ovserve.engine.stored_model import StoredModel
 from ovserve.engine.tables import TOKEN_PARTS
-from ovserve.errors import ModelError
+from ovserve.errors import ModelError, reason_for
 from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.batch import BLOCK_TOKENS, Batch, Capacity
-from ovserve.graphs.errors import reason_for
 from ovserve.graphs.forms.paged import PagedForm
 from ovserve.graphs.runtime import core, ov
 from ovserve.graphs.stages import Stage

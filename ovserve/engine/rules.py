@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from ovserve.engine.events import Prompt
+from ovserve.common.events import Prompt
 
 # A model that is going to think says so at once, after white space at most.
 _LATEST_OPENING = 3

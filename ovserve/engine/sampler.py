@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from ovserve.common.events import Choice, Prompt
+from ovserve.common.request import GREEDY_BELOW, SamplingParams
 from ovserve.engine.adjustments import Adjustments
-from ovserve.engine.events import Choice, Prompt
 from ovserve.engine.rules import Rules
 from ovserve.errors import EngineError
 from ovserve.graphs.kernels.rescoring import rescore
 from ovserve.graphs.weights import Matrix
-from ovserve.request import GREEDY_BELOW, Options
 
 # How many of a 4-bit head's best tokens are scored again at 8 bits.
 RESCORED = 256
@@ -20,7 +20,12 @@ _LANES = 2048
 
 class Sampler:
     def __init__(
-        self, options: Options, prompt: Prompt, index: int, table: Matrix | None, ends: frozenset[int] = frozenset()
+        self,
+        options: SamplingParams,
+        prompt: Prompt,
+        index: int,
+        table: Matrix | None,
+        ends: frozenset[int] = frozenset(),
     ) -> None:
         """`index` tells apart the replies that share a seed. `table` refines a 4-bit head's scores."""
         self._options, self._table = options, table

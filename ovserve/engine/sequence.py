@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ovserve.engine.events import Image, Prompt
+from ovserve.common.events import Image, Prompt
 from ovserve.graphs.batch import ZERO_ROW
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from ovserve.converters.manifest import CONFIG, read_manifest
+from ovserve.common.manifest import CONFIG, read_manifest
 from ovserve.graphs.decoder import MTP
 from ovserve.graphs.families import read_architecture
 from ovserve.graphs.stages import stages_of

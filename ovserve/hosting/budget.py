@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from ovserve.allowance import CURRENT
+from ovserve.common.allowance import CURRENT
 from ovserve.errors import OverloadedError, format_size
 
 T = TypeVar("T")

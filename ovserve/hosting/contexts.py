@@ -14,13 +14,13 @@ import msgspec
 from ovserve.backends.encoder_context import encoder_context
 from ovserve.backends.genai_sizes import genai_sizes
 from ovserve.backends.opening import is_native, task_of
+from ovserve.common.config import EngineConfig
 from ovserve.converters.source import FolderSource
 from ovserve.hosting.ledger import Ledger
 from ovserve.hosting.offers import Candidate
 from ovserve.placement.contexts import steady_context
 from ovserve.placement.gpus import Gpu
 from ovserve.placement.sizes import ModelSize, estimate_folder
-from ovserve.settings import Settings
 
 logger = logging.getLogger(__name__)
 _PROBE_SECONDS = 30
@@ -38,7 +38,7 @@ class Contexts:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._promises = ledger, dict[Candidate, _Promise]()
 
-    def settings(self, candidate: Candidate) -> Settings:
+    def settings(self, candidate: Candidate) -> EngineConfig:
         """Those to load it with."""
         promise, settings = self._promise(candidate), candidate.settings
         if settings.context_length and not settings.context_ceiling:
@@ -71,7 +71,7 @@ class Contexts:
         return promise
 
 
-def _forecast(candidate: Candidate, settings: Settings, promise: _Promise, ram: int) -> int | None:
+def _forecast(candidate: Candidate, settings: EngineConfig, promise: _Promise, ram: int) -> int | None:
     if not promise.size:
         version = candidate.version
         if (task := task_of(version, settings)) == "tensors":
@@ -85,7 +85,7 @@ def _forecast(candidate: Candidate, settings: Settings, promise: _Promise, ram: 
     return steady_context(promise.size, settings, ram, _gpu_of(settings))
 
 
-def _gpu_of(settings: Settings) -> Gpu | None:
+def _gpu_of(settings: EngineConfig) -> Gpu | None:
     with _probing:
         return None if settings.device == "CPU" else _probe(settings.device)
 

@@ -7,8 +7,8 @@ from itertools import islice
 
 from ovserve.chat.generation import Generation
 from ovserve.chat.replies import Delta
-from ovserve.converters.manifest import Task
-from ovserve.tensors import DTYPES, TEXT, Signature, Tensor
+from ovserve.common.manifest import Task
+from ovserve.common.tensors import DTYPES, TEXT, Signature, Tensor
 
 _SEQUENCE_BYTES = 24 << 10
 _PROMPT_TOKEN_BYTES = 48  # the worker's copy; the server's was counted when it was made

@@ -7,9 +7,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from weakref import WeakKeyDictionary
 
-from ovserve.converters.manifest import Task
+from ovserve.common.manifest import Task
 from ovserve.errors import ModelError, RequestError, UnavailableError, UnknownModelError
-from ovserve.graphs import posix
 from ovserve.hosting.budget import Budget, Lanes
 from ovserve.hosting.lease import Lease, Prepare, Run
 from ovserve.hosting.ledger import Ledger
@@ -21,6 +20,7 @@ from ovserve.hosting.offers import Catalogue, Survey, survey
 from ovserve.hosting.worker import StartWorker
 from ovserve.repository.names import is_version
 from ovserve.repository.repository import Repository
+from ovserve.system import posix
 from ovserve.worker.client import ProcessWorker
 
 logger = logging.getLogger(__name__)

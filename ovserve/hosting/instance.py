@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from ovserve.backends.backend import Needs
 from ovserve.chat.model import LoadedModel
-from ovserve.converters.manifest import Task
+from ovserve.common.manifest import Task
 from ovserve.hosting.offers import Candidate
 from ovserve.hosting.worker import Worker
 

@@ -9,6 +9,7 @@ from ovserve.backends.backend import Tensors
 from ovserve.chat.generation import Generation
 from ovserve.chat.model import LoadedModel
 from ovserve.chat.replies import Completion, Delta, collect
+from ovserve.common.tensors import Tensor
 from ovserve.errors import OverloadedError
 from ovserve.hosting import costs
 from ovserve.hosting.budget import Account, Lanes
@@ -17,7 +18,6 @@ from ovserve.hosting.limits import Limits
 from ovserve.hosting.metrics import Metrics
 from ovserve.hosting.model import Model
 from ovserve.repository.layouts import Version
-from ovserve.tensors import Tensor
 
 T = TypeVar("T")
 Prepare = Callable[[LoadedModel], Generation]

@@ -12,7 +12,7 @@ from ovserve.errors import UnavailableError, format_size
 from ovserve.hosting.budget import Budget
 from ovserve.hosting.instance import Instance
 from ovserve.hosting.limits import Limits
-from ovserve.placement.machine import available_memory
+from ovserve.system.machine import available_memory
 
 logger = logging.getLogger(__name__)
 _RECHECK_SECONDS = 0.05

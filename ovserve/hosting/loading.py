@@ -5,21 +5,20 @@ import logging
 import time
 
 from ovserve.chat.model import LoadedModel
-from ovserve.converters.manifest import TEMPLATE
-from ovserve.errors import DamagedError, ModelError
-from ovserve.graphs.errors import reason_for
+from ovserve.common.config import EngineConfig
+from ovserve.common.manifest import TEMPLATE
+from ovserve.errors import DamagedError, ModelError, reason_for
 from ovserve.hosting.instance import Instance
 from ovserve.hosting.ledger import Ledger
 from ovserve.hosting.limits import Limits
 from ovserve.hosting.worker import StartWorker
-from ovserve.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
 async def load(
     instance: Instance,
-    settings: Settings,
+    settings: EngineConfig,
     replaced: list[Instance],
     start_worker: StartWorker,
     ledger: Ledger,

@@ -9,11 +9,11 @@ from collections import deque
 
 from ovserve.chat import images
 from ovserve.errors import format_size
-from ovserve.graphs import posix
 from ovserve.hosting.budget import Budget
 from ovserve.hosting.instance import Instance
 from ovserve.hosting.ledger import Ledger
-from ovserve.resources import own_memory
+from ovserve.system import posix
+from ovserve.system.resources import own_memory
 
 logger = logging.getLogger(__name__)
 _CHECK_SECONDS, _SIZES_KEPT = 0.1, 600

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Literal
 
+from ovserve.common.config import EngineConfig
 from ovserve.converters.source import stamp
 from ovserve.errors import ModelError, OverloadedError, UnavailableError, UnknownModelError
 from ovserve.hosting.contexts import Contexts
@@ -18,7 +19,6 @@ from ovserve.hosting.loading import load
 from ovserve.hosting.offers import Candidate, Policy, Survey
 from ovserve.hosting.setbacks import Setbacks
 from ovserve.hosting.worker import StartWorker
-from ovserve.settings import Settings
 
 logger = logging.getLogger(__name__)
 # "sleeping" loads on the next request, and "unloaded" only when an operator says so.
@@ -101,7 +101,7 @@ class Model:
     @contextmanager
     def admitted(self, count: int, already: int = 0) -> Iterator[None]:
         """A request with more sequences than the queue holds is let in when it is alone."""
-        running = (self.default.settings if self.default else Settings).max_sequences
+        running = (self.default.settings if self.default else EngineConfig).max_sequences
         if count and self.sequences > already and self.sequences + count > running + self._limits.max_queue:
             raise OverloadedError(
                 f"The queue for '{self.name}' is full, at {self._limits.max_queue}; try again shortly."

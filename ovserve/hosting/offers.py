@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ovserve.common.config import EngineConfig
 from ovserve.converters.source import stamp
 from ovserve.errors import ModelError
 from ovserve.repository.checksums import last_change
 from ovserve.repository.layouts import Kind, Version, models_in, problems_in, versions_in
 from ovserve.repository.repository import Repository
-from ovserve.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Policy:
 class Offer:
     name: str
     home: Path
-    settings: Mapping[str, Any] = field(default_factory=dict)  # fields of `Settings`, over the model's own
+    settings: Mapping[str, Any] = field(default_factory=dict)  # fields of `EngineConfig`, over the model's own
     policy: Policy | None = None  # with none, older versions load only when a request names them
     preload: bool = False
     idle_seconds: float | None = None  # 0 is never
@@ -47,7 +47,7 @@ class Candidate:
     version: Version
     kind: Kind
     stamp: str
-    settings: Settings = field(hash=False)
+    settings: EngineConfig = field(hash=False)
     modified: float = field(compare=False)
     touched: int = field(compare=False)  # it moves even if a file is mended with its old size and time
 
@@ -75,7 +75,7 @@ def survey(offer: Offer) -> Survey:
         problems.append(f"{offer.home} has no version {number}, which its policy names; add it, or change the policy.")
     for version in versions:
         try:
-            settings = Settings(**version.settings | dict(offer.settings))
+            settings = EngineConfig(**version.settings | dict(offer.settings))
             times = version.folder.stat().st_mtime, last_change(version.files)
             candidates.append(Candidate(version, version.kind, stamp(version.files), settings, *times))
         except ModelError as error:

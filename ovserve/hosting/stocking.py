@@ -8,12 +8,11 @@ from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import AsyncGenerator
 from contextlib import nullcontext, suppress
 
-from ovserve.converters.tokenizer import last_words
-from ovserve.errors import EngineError, ModelError, RequestError
-from ovserve.graphs import posix
+from ovserve.errors import EngineError, ModelError, RequestError, last_words
 from ovserve.hosting.host import ModelHost
 from ovserve.repository import names
 from ovserve.repository.repository import Repository
+from ovserve.system import posix
 
 logger = logging.getLogger(__name__)
 _TICK_SECONDS = 5

@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Protocol
 
 from ovserve.backends.backend import Tensors
-from ovserve.engine.events import TokenEngine
-from ovserve.engine.status import Status
+from ovserve.common.config import EngineConfig
+from ovserve.common.events import TokenEngine
+from ovserve.common.status import Status
+from ovserve.common.tensors import Signature, Tensor
 from ovserve.repository.layouts import Version
-from ovserve.settings import Settings
-from ovserve.tensors import Signature, Tensor
 from ovserve.worker.messages import Loaded, Opened
 
 
@@ -26,7 +26,7 @@ class Worker(TokenEngine, Protocol):
     def held(self) -> int:
         """Bytes of this machine's RAM that its end would free."""
 
-    async def open(self, version: Version, settings: Settings, ram: int) -> Opened: ...
+    async def open(self, version: Version, settings: EngineConfig, ram: int) -> Opened: ...
 
     async def load(self, ram: int, limit: int, on_gpu: int = 0) -> Loaded: ...
 

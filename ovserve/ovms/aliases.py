@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ovserve.converters.manifest import read_record
+from ovserve.common.manifest import read_record
 from ovserve.ovms.files import write_json
 from ovserve.repository import names
 from ovserve.repository.layouts import versions_in

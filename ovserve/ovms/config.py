@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from ovserve.converters.manifest import read_record
+from ovserve.common.manifest import read_record
 from ovserve.errors import ModelError
 from ovserve.hosting.offers import Offer, Policy
 from ovserve.ovms.aliases import folder_of

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from ovserve.converters.manifest import read_record
+from ovserve.common.manifest import read_record
 from ovserve.errors import ModelError
 from ovserve.ovms.config import read_entry
 from ovserve.ovms.files import write_json

@@ -5,8 +5,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from ovserve.converters.held_files import patiently
-from ovserve.graphs import posix
+from ovserve.system import posix
+from ovserve.system.held_files import patiently
 
 
 def write_json(path: Path, content: object) -> None:

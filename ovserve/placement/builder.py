@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
+from ovserve.common.config import EngineConfig
 from ovserve.engine.paged_cache import Target
 from ovserve.engine.paged_segment import CompiledStage, PagedSegment
 from ovserve.engine.runner import Runner, Segment
@@ -12,17 +13,16 @@ from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.batch import Capacity
 from ovserve.graphs.forms.paged import PagedForm
 from ovserve.graphs.stages import Stage
-from ovserve.placement import machine
 from ovserve.placement.gpus import Gpu
 from ovserve.placement.host import Host
 from ovserve.placement.plan import Plan, StagePlan
-from ovserve.settings import Settings
+from ovserve.system import machine
 
 
 @dataclass
 class Builder:
     stored: StoredModel
-    settings: Settings
+    settings: EngineConfig
     gpu: Gpu | None = None
     cache: Path | None = None  # keeps compiled stages
     _compiled: dict[str, CompiledStage] = field(default_factory=dict)

@@ -3,17 +3,17 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from ovserve.common.config import EngineConfig
 from ovserve.errors import ModelError
 from ovserve.placement.gpus import Gpu
 from ovserve.placement.planner import WORKING_CONTEXT, Planner
 from ovserve.placement.sizes import ModelSize
-from ovserve.settings import Settings
 
 # Among other models, one is planned for this much of the memory that its weights leave, so that a second fits too.
 _RAM_SHARE, _CARD_SHARE = 1 / 3, 1 / 4
 
 
-def steady_context(size: ModelSize, settings: Settings, ram: int, gpu: Gpu | None) -> int:
+def steady_context(size: ModelSize, settings: EngineConfig, ram: int, gpu: Gpu | None) -> int:
     """`ram` is all that the server's models have. What they hold now doesn't count, as they can be unloaded."""
     planner = Planner(size, settings, ram, gpu)
     context = (plan := planner.plan()).context_length

@@ -12,10 +12,10 @@ import msgspec
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from ovserve.graphs import posix
 from ovserve.graphs.runtime import ov
 from ovserve.placement.canaries.trials import Finding
 from ovserve.placement.gpus import Gpu, driver_version
+from ovserve.system import posix
 
 _VERDICT = "verdict.json"
 # The code that decides what a GPU runs, and how it is judged.

@@ -9,9 +9,9 @@ from typing import Annotated
 
 import msgspec
 
+from ovserve.common.config import read_toml
 from ovserve.errors import ModelError
 from ovserve.graphs.runtime import core, ops, ov
-from ovserve.settings import read_toml
 
 _PROFILES = files("ovserve.configs.profiles")
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e6)]

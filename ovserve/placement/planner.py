@@ -8,13 +8,13 @@ from dataclasses import astuple, dataclass, field, replace
 
 from msgspec import structs
 
+from ovserve.common.config import EngineConfig
 from ovserve.engine.space import blocks_for
 from ovserve.errors import ModelError, format_size
 from ovserve.graphs.batch import BLOCK_TOKENS, PARTITION_TOKENS, Capacity
 from ovserve.placement.gpus import Gpu
 from ovserve.placement.plan import MemoryPlan, Plan, StagePlan
 from ovserve.placement.sizes import ModelSize, StageSize
-from ovserve.settings import Settings
 
 # Python, Numba and OpenVINO; and what a GPU's plugin and driver add.
 RUNTIME_BYTES = 200 << 20
@@ -67,7 +67,7 @@ class _Load:
 @dataclass
 class Planner:
     size: ModelSize
-    settings: Settings
+    settings: EngineConfig
     ram: int
     gpu: Gpu | None = None
     banned: Mapping[str, str] = field(default_factory=dict)  # kinds of stage that the GPU failed, and how

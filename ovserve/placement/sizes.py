@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ovserve.converters.manifest import CONFIG
-from ovserve.converters.recipe import DEFAULT_PRECISION, RecipeOutline, load_recipe, precisions
+from ovserve.common.manifest import CONFIG
+from ovserve.converters.recipe import DEFAULT_PRECISION, RecipeOutline, load_recipe, precisions, rescoring_stage
 from ovserve.converters.source import Source
 from ovserve.engine.image_encoder import FEATURE_CACHE_BYTES
 from ovserve.engine.stored_model import StoredModel
@@ -72,7 +72,7 @@ def measure_source(source: Source, precision: str | None) -> ModelSize:
     return _measure(
         model,
         stages_of(split_layers(model)),
-        recipe.rescoring_stage(model),
+        rescoring_stage(recipe, model),
         lambda _: RecipeOutline(recipe),
         mtp=model.has_mtp,
     )

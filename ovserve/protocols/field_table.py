@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ovserve.common.request import SamplingParams
 from ovserve.protocols import spellings
 from ovserve.protocols.http import Json
-from ovserve.request import Options
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ _GROUPS: list[tuple[str, Fate]] = [
     ("repeat_penalty", Obeyed("repetition_penalty")),
     ("repeat_last_n repetition_penalty_range", Obeyed("repetition_window")),
     ("n_probs", Obeyed("logprobs")),
-    *((name, Obeyed(name)) for name in (*Options.__struct_fields__, *TEMPLATE_FIELDS, "top_logprobs")),
+    *((name, Obeyed(name)) for name in (*SamplingParams.__struct_fields__, *TEMPLATE_FIELDS, "top_logprobs")),
     ("max_completion_tokens", Obeyed("max_tokens")),
     ("logit_bias", Obeyed(spellings.logit_bias)),
     ("samplers", Obeyed(spellings.samplers)),

@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
+from ovserve.common.request import Alternatives, Chat, Implied, SamplingParams, parse
 from ovserve.errors import RequestError
 from ovserve.protocols.field_table import FIELDS, TEMPLATE_FIELDS, Obeyed, Refused, Routed
 from ovserve.protocols.http import Json
-from ovserve.request import Alternatives, Chat, Implied, Options, parse
 
-_KINDS = {field.name: field.type for field in msgspec.structs.fields(Options)}
+_KINDS = {field.name: field.type for field in msgspec.structs.fields(SamplingParams)}
 _KINDS |= {"logprobs": Alternatives | bool, "top_logprobs": Alternatives}
 _ORDER = {name: place for place, name in enumerate(FIELDS)}
 # The values by which llama.cpp's and Ollama's clients leave an option unset.

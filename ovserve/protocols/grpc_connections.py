@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 import psutil
 
-from ovserve.graphs import posix
+from ovserve.system import posix
 
 logger = logging.getLogger(__name__)
 _CHECK_SECONDS, _FULL_SHARE = 0.25, 0.75

@@ -8,12 +8,12 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 from aiohttp import web
 
+from ovserve.common.json_text import Data, decode_json
+from ovserve.common.request import TOO_DEEP
 from ovserve.errors import RequestError
 from ovserve.hosting.budget import Lanes, current_account
-from ovserve.json_text import Data, decode_json
 from ovserve.protocols.connections import connection_of
 from ovserve.protocols.errors import Failure, describe
-from ovserve.request import TOO_DEEP
 
 T = TypeVar("T")
 Json = dict[str, Any]

@@ -12,14 +12,14 @@ from msgspec import Meta, Struct
 from ovserve.chat.generation import Generation
 from ovserve.chat.model import LoadedModel
 from ovserve.chat.replies import Delta
-from ovserve.converters.sampling import Sampling
+from ovserve.common.request import parse
+from ovserve.common.sampling import Sampling
 from ovserve.hosting.host import ModelHost
 from ovserve.protocols.errors import Failure
 from ovserve.protocols.fields import NO_LOGPROBS, read_fields
 from ovserve.protocols.http import KEEP_ALIVE, Json, event, json_response, read_as, stream_response
 from ovserve.protocols.openai.routes import error_body
 from ovserve.protocols.openapi import described
-from ovserve.request import parse
 
 _OWN = ("input_prefix", "input_suffix", "prompt", "input_extra", "n_indent", "t_max_predict_ms", "response_fields")
 

@@ -12,13 +12,13 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ovserve.errors import ModelError
-from ovserve.graphs import posix
 from ovserve.hosting.host import ModelHost
 from ovserve.protocols.access import Access
 from ovserve.protocols.connections import Connections, share_connections
 from ovserve.protocols.grpc_connections import GrpcConnections
 from ovserve.protocols.rest import build_application
-from ovserve.resources import claim_descriptors, free_promptly
+from ovserve.system import posix
+from ovserve.system.resources import claim_descriptors, free_promptly
 
 logger = logging.getLogger(__name__)
 _LAST_WRITES_SECONDS = 2

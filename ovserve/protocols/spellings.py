@@ -7,10 +7,10 @@ from typing import Any, get_args
 import msgspec
 from msgspec import Struct
 
+from ovserve.common.json_text import decode_json
+from ovserve.common.request import Effort, parse
 from ovserve.errors import RequestError
-from ovserve.json_text import decode_json
 from ovserve.protocols.http import Json
-from ovserve.request import Effort, parse
 
 _ON, _OFF = ("on", "true", "enabled", "enable"), ("off", "false", "disabled", "disable")
 # In llama.cpp's default order, each with the options that turn it off.

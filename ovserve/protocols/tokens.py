@@ -3,15 +3,15 @@
 from aiohttp import web
 from msgspec import Struct
 
-from ovserve.allowance import spend
 from ovserve.chat.model import LoadedModel
+from ovserve.common.allowance import spend
+from ovserve.common.request import Chat, parse
 from ovserve.errors import RequestError
 from ovserve.hosting.host import ModelHost
 from ovserve.protocols.errors import Failure
 from ovserve.protocols.http import Json, json_response, read_as, without_blocking
 from ovserve.protocols.openai.routes import error_body
 from ovserve.protocols.openapi import described
-from ovserve.request import Chat, parse
 
 # A text is joined, decoded at up to four bytes a character, and written twice with its escapes.
 _PIECE_BYTES, _TEXT_COPIES = 140, 12

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import msgspec
 from platformdirs import user_cache_path
 
-from ovserve.converters.manifest import File, describe_file, read_record
+from ovserve.common.manifest import File, describe_file, read_record
 from ovserve.errors import DamagedError, ModelError
-from ovserve.graphs import posix
+from ovserve.system import posix
 
 # For a folder that ovserve has made, and that has no manifest of all its files.
 CHECKSUMS = "ovserve_checksums.json"

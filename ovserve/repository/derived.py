@@ -9,12 +9,12 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from ovserve.converters.held_files import delete_folder
-from ovserve.converters.manifest import FORMAT, read_manifest
+from ovserve.common.manifest import FORMAT, read_manifest
 from ovserve.converters.source import FolderSource
 from ovserve.errors import ModelError
 from ovserve.repository.checksums import forget_records, read_checksums, record_checksums, verify_files
 from ovserve.repository.staging import publish, staging
+from ovserve.system.held_files import delete_folder
 
 logger = logging.getLogger(__name__)
 _SOURCE = "source.txt"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from ovserve.converters.manifest import File, describe_file, read_record
+from ovserve.common.manifest import File, describe_file, read_record
 from ovserve.errors import DamagedError, ModelError
 from ovserve.repository.checksums import records_of, verify_files
 

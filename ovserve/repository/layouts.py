@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ovserve.converters.formats import foreign_format
-from ovserve.converters.manifest import (
+from ovserve.common.manifest import (
     CONFIG,
     DETOKENIZER,
     EXPORTED_LANGUAGE_MODEL,
@@ -21,6 +20,7 @@ from ovserve.converters.manifest import (
     read_manifest,
     read_record,
 )
+from ovserve.converters.formats import foreign_format
 from ovserve.errors import ModelError
 from ovserve.ovms.graph import GRAPH, read_graph
 from ovserve.repository import names
@@ -52,7 +52,7 @@ class Version:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The fields of `Settings` that its own files give."""
+        """The fields of `EngineConfig` that its own files give."""
         origin = {"task": read_record(self.folder / ORIGIN, Origin).task} if (self.folder / ORIGIN).is_file() else {}
         return origin | (read_graph(self.graph).settings if self.graph else {})
 

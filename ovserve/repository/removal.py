@@ -5,9 +5,9 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from ovserve.converters.held_files import delete_folder, is_held, patiently
 from ovserve.errors import ModelError
 from ovserve.repository.staging import locked
+from ovserve.system.held_files import delete_folder, is_held, patiently
 
 _PREFIX = ".rm-"
 _SCAN_SECONDS = 5  # a file that is held for longer is taken to be in use

@@ -8,18 +8,18 @@ from pathlib import Path
 
 from platformdirs import user_data_path
 
-from ovserve.converters.held_files import delete_folder
-from ovserve.converters.manifest import CONFIG, Task
+from ovserve.common.config import EngineName
+from ovserve.common.manifest import CONFIG, Task
 from ovserve.converters.source import FolderSource, InterruptedPullError, Source, local_path, open_source, split_address
 from ovserve.errors import ModelError, UnknownModelError
-from ovserve.graphs.forks import require_own_threads
 from ovserve.repository import names
 from ovserve.repository.checksums import forget_records, record_checksums
 from ovserve.repository.derived import forget_derived
 from ovserve.repository.layouts import Version, models_in, recognise, versions_in
 from ovserve.repository.removal import remove_folders
 from ovserve.repository.staging import publish, staging
-from ovserve.settings import EngineName
+from ovserve.system.forks import require_own_threads
+from ovserve.system.held_files import delete_folder
 
 
 class Repository:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ovserve.converters.held_files import delete_folder, patiently
-from ovserve.graphs import posix
+from ovserve.system import posix
+from ovserve.system.held_files import delete_folder, patiently
 
 _PREFIX = ".pull-"
 _ABANDONED_SECONDS = 7 * 24 * 3600

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from ovserve.converters.manifest import File
+from ovserve.common.manifest import File
 from ovserve.errors import EngineError, ModelError
 from ovserve.repository.checksums import OpenFile
 

@@ -6,8 +6,8 @@ import signal
 import sys
 from pathlib import Path
 
-from ovserve.graphs import posix
-from ovserve.streams import prepare_streams
+from ovserve.system import posix
+from ovserve.system.streams import prepare_streams
 
 # A model's threads fill every core, and the server must still get one at once, for health checks and streams.
 _NICENESS = 4

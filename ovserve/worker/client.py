@@ -11,15 +11,15 @@ import psutil
 from msgspec import Struct
 
 from ovserve.backends.backend import Tensors
-from ovserve.engine.events import Cancel, Deliver, Prompt
-from ovserve.engine.status import Status
+from ovserve.common.config import EngineConfig
+from ovserve.common.events import Cancel, Deliver, Prompt
+from ovserve.common.request import SamplingParams
+from ovserve.common.status import Status
+from ovserve.common.tensors import Signature, Tensor
 from ovserve.errors import DamagedError, EngineError, ModelError, RequestError
-from ovserve.graphs.posix import ProcessGroup
-from ovserve.logs import log_settings
 from ovserve.repository.layouts import Version
-from ovserve.request import Options
-from ovserve.settings import Settings
-from ovserve.tensors import Signature, Tensor
+from ovserve.system.logs import log_settings
+from ovserve.system.posix import ProcessGroup
 from ovserve.worker import messages
 from ovserve.worker.messages import Call, Failed, Heartbeat, Load, Loaded, Open, Opened, Result, Submit, Token
 from ovserve.worker.outbox import Outbox
@@ -63,7 +63,7 @@ class ProcessWorker:
             return held_memory(self.pid)
         return 0
 
-    async def open(self, version: Version, settings: Settings, ram: int) -> Opened:
+    async def open(self, version: Version, settings: EngineConfig, ram: int) -> Opened:
         """Hashing, adopting an export and reading a model happen now, and may take what the machine has."""
         return await self._ask_watched(Open(version, settings, ram, *log_settings()), sys.maxsize)
 
@@ -74,7 +74,7 @@ class ProcessWorker:
         self._monitor = asyncio.create_task(self._watch_for_hang())
         return loaded
 
-    def submit(self, prompt: Prompt, options: Options, index: int, deliver: Deliver) -> Cancel:
+    def submit(self, prompt: Prompt, options: SamplingParams, index: int, deliver: Deliver) -> Cancel:
         return self._begin(Submit(next(self._numbers), prompt, options, index), deliver)
 
     async def call(self, inputs: Mapping[str, Tensor]) -> Tensors:

@@ -7,13 +7,13 @@ import msgspec
 from msgspec import Struct
 
 from ovserve.backends.backend import Needs
-from ovserve.converters.manifest import Task
-from ovserve.engine.events import Prompt, Sampled
-from ovserve.engine.status import Status
+from ovserve.common.config import EngineConfig
+from ovserve.common.events import Prompt, Sampled
+from ovserve.common.manifest import Task
+from ovserve.common.request import SamplingParams
+from ovserve.common.status import Status
+from ovserve.common.tensors import Signature, Tensor
 from ovserve.repository.layouts import Version
-from ovserve.request import Options
-from ovserve.settings import Settings
-from ovserve.tensors import Signature, Tensor
 
 HEADER_BYTES = 8
 
@@ -32,7 +32,7 @@ class Open(_Message):
     """Answered by `Opened` or `Refused`."""
 
     version: Version
-    settings: Settings
+    settings: EngineConfig
     ram: int  # the most that it could be given
     log_level: int
     log_file: str | None
@@ -74,7 +74,7 @@ class Submit(_Message):
 
     id: int
     prompt: Prompt | None  # none for the same as the last, unless an `Abort` has come since
-    options: Options
+    options: SamplingParams
     index: int
 
 

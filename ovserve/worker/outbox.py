@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from msgspec import Struct, structs
 
-from ovserve.engine.events import Prompt
+from ovserve.common.events import Prompt
 from ovserve.worker import messages
 from ovserve.worker.messages import Abort, Call, Pixels, Submit
 

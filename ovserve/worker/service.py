@@ -18,11 +18,11 @@ from msgspec import Struct, structs
 
 from ovserve.backends.backend import Tensors
 from ovserve.backends.opening import open_backend
-from ovserve.engine.events import Event, Prompt, Sampled
-from ovserve.engine.status import StepClock
+from ovserve.common.events import Event, Prompt, Sampled
+from ovserve.common.status import StepClock
 from ovserve.errors import DamagedError, ModelError, RequestError
-from ovserve.graphs.posix import trim_heap
-from ovserve.logs import start_logging
+from ovserve.system.logs import start_logging
+from ovserve.system.posix import trim_heap
 from ovserve.worker import messages
 from ovserve.worker.messages import Abort, Call, Failed, Heartbeat, Loaded, Opened, Refused, Result, Submit, Token
 

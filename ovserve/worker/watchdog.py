@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 from ovserve.errors import ModelError, UnavailableError, format_size
-from ovserve.graphs import posix
-from ovserve.placement.machine import available_memory
+from ovserve.system import posix
+from ovserve.system.machine import available_memory
 
 _INTERVAL_SECONDS = 0.01
 # Finding a process's descendants means reading the whole table of processes.

@@ -4,8 +4,8 @@ import pytest
 
 import ovserve
 from ovserve.chat.defaults import family_sampling
+from ovserve.common.request import parse
 from ovserve.protocols.ollama.requests import Generating
-from ovserve.request import parse
 from tests.support.models import edit_json
 
 THINKING, DIRECT = (1.0, 0.95, 20, 1.5), (0.7, 0.8, 20, 1.5)

@@ -14,9 +14,9 @@ from ovserve.chat.attachments import Attachments
 from ovserve.chat.images import ImageReader
 from ovserve.chat.media import read_media
 from ovserve.chat.messages import ImageSource, Message
+from ovserve.common.config import EngineConfig
 from ovserve.engine.image_encoder import ImageEncoder
 from ovserve.engine.stored_model import StoredModel
-from ovserve.settings import Settings
 from tests.support.hub import run_cli
 from tests.support.images import draw, image_part, in_base64, saved
 from tests.support.models import DIRECT, TOY, qwen_template, unpack, user
@@ -93,11 +93,11 @@ def test_urls_and_files_are_read_only_where_allowed(tmp_path):
     ) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         host = f"127.0.0.1:{server.server_port}"
-        allowing = Settings(media_hosts=(host,), media_folder=str(tmp_path / "open"))
+        allowing = EngineConfig(media_hosts=(host,), media_folder=str(tmp_path / "open"))
         for url in (f"http://{host}/a%20b.png", (tmp_path / "open/a b.png").as_uri()):
             assert read_media(url, allowing) == b"open"
             with pytest.raises(ovserve.RequestError, match="--media-"):
-                read_media(url, Settings())
+                read_media(url, EngineConfig())
         for url, message in (
             (f"http://{host}/folder", "answered 301"),
             (f"http://{host}@localhost:{server.server_port}/a%20b.png", "aren't fetched from localhost"),
@@ -112,7 +112,7 @@ def test_urls_and_files_are_read_only_where_allowed(tmp_path):
 @pytest.mark.parametrize("url", ["bm90IGEgcGhvdG8K", "http://127.0.0.1/a.png", in_base64({})[:200], "%"])
 @pytest.mark.parametrize("role", ["user", "tool"])
 def test_an_unreadable_image_in_the_history_becomes_a_note(toy, role, url):
-    attachments = Attachments(ImageReader(toy.manifest.images, 32, 2**21), Settings(), 0)
+    attachments = Attachments(ImageReader(toy.manifest.images, 32, 2**21), EngineConfig(), 0)
     history = [Message(role, ["See:", ImageSource(url), ImageSource(in_base64({}))]), Message("user", ["Well?"])]
     assert len(attachments.read(history, "", 4096)) == 1
     assert history[0].parts[1].startswith("[An image was left out here. ") and history[0].parts[2].url
@@ -129,7 +129,7 @@ def test_a_chat_goes_on_after_a_tool_returned_a_bad_image(qwen_llm):
 
 @pytest.mark.parametrize(("count", "kept"), [(100, 100), (101, 81), (120, 100), (121, 81)])
 def test_the_oldest_screenshots_are_left_out_in_steps(toy, count, kept):
-    attachments, source = Attachments(ImageReader(toy.manifest.images, 32, 2**21), Settings(), 0), in_base64({})
+    attachments, source = Attachments(ImageReader(toy.manifest.images, 32, 2**21), EngineConfig(), 0), in_base64({})
     history = [Message("tool", [ImageSource(source)]) for _ in range(count)]
     assert len(attachments.read(history, "", 10**6)) == kept
     assert [isinstance(message.parts[0], str) for message in history] == [True] * (count - kept) + [False] * kept
@@ -141,7 +141,7 @@ def test_two_salts_share_nothing_of_an_image(toy):
     reader = ImageReader(toy.manifest.images, 32, 2**21)
     first, again, other = (reader.read(saved(HALVES), salt) for salt in "aab")
     assert first is again and first.pixels == other.pixels and first.pixels is not other.pixels
-    encoder = ImageEncoder(StoredModel(toy.folder), Settings())
+    encoder = ImageEncoder(StoredModel(toy.folder), EngineConfig())
     for image in (first, again, other):
         encoder.encode(image).result()
     assert encoder.computed == 2 * first.rows * first.columns
@@ -154,7 +154,7 @@ def test_the_tower_matches_transformers(toy_fp16):
     with torch.no_grad():
         expected = model.model.visual(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output.numpy()
     image = ImageReader(toy_fp16.manifest.images, 32, 2**21).read(saved(noise))
-    features = ImageEncoder(StoredModel(toy_fp16.folder), Settings(exact=True)).encode(image).result()
+    features = ImageEncoder(StoredModel(toy_fp16.folder), EngineConfig(exact=True)).encode(image).result()
     np.testing.assert_allclose(features, expected, atol=2e-3 * np.abs(expected).max())
 
 

@@ -9,9 +9,9 @@ from ovserve.chat.parsing.markup import MarkupParser
 from ovserve.chat.parsing.reply import ReplyParser, TokenRoles
 from ovserve.chat.parsing.stops import StopFilter
 from ovserve.chat.tokenizer import Tokenizer
-from ovserve.engine.constraint import Constraint
-from ovserve.engine.events import Choice, Sampled
-from ovserve.request import Options
+from ovserve.common.constraint import Constraint
+from ovserve.common.events import Choice, Sampled
+from ovserve.common.request import SamplingParams
 from tests.support import grammars
 from tests.support.grammars import xml
 
@@ -326,5 +326,5 @@ def test_stops_dont_depend_on_the_pieces(pieces, stops):
 
 def test_split_characters_are_joined_and_nothing_else_is_held(toy):
     tokenizer, text = Tokenizer(toy.folder, toy.manifest.vocabulary), "\n  𠜎 👩‍🔬 \ufffd"
-    parser = ReplyParser(0, tokenizer, MarkupParser(()), Options(), TokenRoles(tokenizer, Options()), "")
+    parser = ReplyParser(0, tokenizer, MarkupParser(()), SamplingParams(), TokenRoles(tokenizer, SamplingParams()), "")
     assert "".join(parser.feed(Sampled(Choice(token), None), []).text for token in tokenizer.encode(text)) == text

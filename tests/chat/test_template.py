@@ -3,8 +3,8 @@ import pytest
 from ovserve.chat.history import normalise, note
 from ovserve.chat.template import ChatTemplate
 from ovserve.chat.tokenizer import Tokenizer
+from ovserve.common.request import Chat
 from ovserve.errors import ModelError, RequestError
-from ovserve.request import Chat
 from tests.support.models import CASES, QWEN_FILES, qwen_template, user
 
 

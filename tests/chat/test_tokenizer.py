@@ -6,12 +6,12 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from ovserve.chat.tokenizer import Literals, Tokenizer
-from ovserve.converters.manifest import LITERAL_MARK
+from ovserve.common.manifest import LITERAL_MARK
 from ovserve.converters.source import FolderSource
 from ovserve.converters.text_settings import read_vocabulary
 from ovserve.converters.tokenizer import converting_tokenizer
-from ovserve.graphs.posix import trim_heap
-from ovserve.resources import own_memory
+from ovserve.system.posix import trim_heap
+from ovserve.system.resources import own_memory
 from tests.support.models import QWEN_FILES, ROOT, TOY
 
 PIECES = [*"ab1 23\n\t\r.,'sS-<>|=\0é你🎉\xa0²\ufffd", "  ", " the", *"e\u0301\u0323ك\u0651\u064eकि\u093c\u0338"]

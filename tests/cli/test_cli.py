@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from ovserve import RequestError
-from ovserve.settings import parse_size
-from ovserve.streams import read_input
+from ovserve.common.config import parse_size
+from ovserve.system.streams import read_input
 from tests.support.hub import command, run_cli
 from tests.support.models import TOY
 

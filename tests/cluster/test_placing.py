@@ -7,7 +7,7 @@ from ovserve import ModelError
 from ovserve.cluster.affinity import Contender, Hint, marks_of, rank, resumable_lengths
 from ovserve.cluster.config import TOPOLOGIES, Cluster, Role, even_share, read_cluster
 from ovserve.cluster.hints import prompt_hint
-from ovserve.engine.events import Image, Prompt
+from ovserve.common.events import Image, Prompt
 from tests.support.models import ROOT
 
 KEYS = np.arange(5000)

@@ -8,9 +8,9 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 import ovserve
+from ovserve.common.manifest import describe_file
 from ovserve.converters.calibration import Calibration
-from ovserve.converters.manifest import describe_file
-from ovserve.converters.recipe import load_recipe
+from ovserve.converters.recipe import choose_bits, load_recipe
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.runtime import ov, text_core
 from tests.support.checkpoints import SHARD
@@ -28,11 +28,11 @@ NORM = "model.language_model.layers.5.input_layernorm.weight"
 def test_recipes(precision, expected):
     layer = ["mlp.up_proj", "self_attn.q_proj", *(f"linear_attn.{x}" for x in ("in_proj_z", "out_proj", "in_proj_a"))]
     names = [*(f"layers.0.{name}" for name in layer), "embeddings", "head"]
-    assert [load_recipe(precision).choose(name, 1024)[0] for name in names] == expected
+    assert [choose_bits(load_recipe(precision), name, 1024)[0] for name in names] == expected
 
 
 def test_a_width_gets_the_largest_group_that_divides_it():
-    chosen = [load_recipe("int4").choose("head", width) for width in (1024, 576, 96, 4304, 7)]
+    chosen = [choose_bits(load_recipe("int4"), "head", width) for width in (1024, 576, 96, 4304, 7)]
     assert chosen == [(4, 128), (4, 64), (4, 32), (8, 4304), (8, 7)]
 
 

@@ -12,8 +12,8 @@ from ovserve import RequestError
 from ovserve.chat.constraints import Constraints
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.chat.tools import ToolUse
+from ovserve.common.constraint import LARGEST, Constraint
 from ovserve.engine import guide as guide_module
-from ovserve.engine.constraint import LARGEST, Constraint
 from ovserve.engine.grammar import BUDGET, Grammars
 from ovserve.engine.grammar_tokenizer import grammar_tokenizer
 

@@ -9,8 +9,8 @@ import pytest
 import ovserve
 from ovserve.backends.native import NativeBackend
 from ovserve.chat.model import LoadedModel
-from ovserve.engine.handoff import Helpers
-from ovserve.settings import Settings
+from ovserve.common.config import EngineConfig
+from ovserve.engine.handoff import RemoteWorkers
 from tests.support.engines import OPTIONS, Link, complete, computed
 from tests.support.models import random_tokens, top_logprobs
 from tests.support.server import eventually
@@ -18,7 +18,7 @@ from tests.support.server import eventually
 
 @contextmanager
 def loaded(version, form="cpu", helpers=None, **settings):
-    settings = Settings(**{"context_length": 512, "exact": True} | settings)
+    settings = EngineConfig(**{"context_length": 512, "exact": True} | settings)
     with pytest.MonkeyPatch.context() as patch:
         if form == "paged":
             patch.setattr("ovserve.placement.host.best_isa", lambda: None)
@@ -46,7 +46,7 @@ def test_logits_match_one_engines_and_each_token_is_computed_once(request, model
         expected = [top_logprobs(complete(alone, tokens)) for tokens in prompts]
     with (
         loaded(version, **sending) as sender,
-        loaded(version, helpers=Helpers(None, Link(sender)), **receiving) as receiver,
+        loaded(version, helpers=RemoteWorkers(None, Link(sender)), **receiving) as receiver,
     ):
         np.testing.assert_allclose([top_logprobs(complete(receiver, t)) for t in prompts], expected, atol=tolerance)
         assert computed(sender) == sum(len(tokens) - 1 for tokens in prompts)
@@ -56,7 +56,7 @@ def test_logits_match_one_engines_and_each_token_is_computed_once(request, model
 def test_only_what_the_receiver_lacks_is_sent_and_short_additions_stay_with_it(toy_fp16):
     base = random_tokens(200)
     prompts = [base, [*base[:150], *random_tokens(100, 1)], [*base, 5, 6, 7]]
-    with loaded(toy_fp16) as sender, loaded(toy_fp16, helpers=Helpers(None, link := Link(sender), 8)) as receiver:
+    with loaded(toy_fp16) as sender, loaded(toy_fp16, helpers=RemoteWorkers(None, link := Link(sender), 8)) as receiver:
         found = [top_logprobs(complete(receiver, tokens, n=3)) for tokens in prompts]
         np.testing.assert_allclose(
             found, [top_logprobs(complete(sender, t, cache_salt="s")) for t in prompts], atol=2e-3
@@ -71,13 +71,13 @@ def test_replies_that_are_put_out_of_a_small_cache_ask_again(toy_fp16):
         expected = list(pool.map(lambda tokens: complete(sender, tokens, max_tokens=120).tokens, prompts))
         capacity = sender.engine.scheduler.space.capacity
         small = {"context_length": 192, "cache_limit": 9 * capacity.block_bytes + 8 * capacity.row_bytes}
-        with loaded(toy_fp16, helpers=Helpers(None, link := Link(sender)), **small) as receiver:
+        with loaded(toy_fp16, helpers=RemoteWorkers(None, link := Link(sender)), **small) as receiver:
             assert list(pool.map(lambda tokens: complete(receiver, tokens, max_tokens=120).tokens, prompts)) == expected
     assert len(link.handoffs) > len(prompts)
 
 
 def test_another_models_state_is_refused(toy, toy_fp16):
-    with loaded(toy) as sender, loaded(toy_fp16, helpers=Helpers(None, Link(sender), 8)) as receiver:
+    with loaded(toy) as sender, loaded(toy_fp16, helpers=RemoteWorkers(None, Link(sender), 8)) as receiver:
         with pytest.raises(ovserve.EngineError, match="has another model"):
             complete(receiver, random_tokens(40))
         assert len(complete(receiver, random_tokens(5)).tokens) == 3
@@ -85,7 +85,7 @@ def test_another_models_state_is_refused(toy, toy_fp16):
 
 def test_cancelling_stops_the_helper_and_caches_no_missing_state(toy_fp16):
     asked = []
-    with loaded(toy_fp16, helpers=Helpers(None, lambda *_: asked.append(Future()) or asked[-1])) as receiver:
+    with loaded(toy_fp16, helpers=RemoteWorkers(None, lambda *_: asked.append(Future()) or asked[-1])) as receiver:
         generation = receiver.complete([random_tokens(100)], OPTIONS)
         cancel = receiver.engine.submit(generation._prompts[0], generation.options, 0, print)
         eventually(lambda: asked)

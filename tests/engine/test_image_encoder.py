@@ -8,12 +8,12 @@ import weakref
 import psutil
 import pytest
 
+from ovserve.common.config import EngineConfig
+from ovserve.common.events import Image
 from ovserve.engine import image_encoder
-from ovserve.engine.events import Image
 from ovserve.engine.image_encoder import ImageEncoder
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.vision import tower_operations
-from ovserve.settings import Settings
 from tests.support.images import image_part
 from tests.support.models import user
 from tests.support.server import eventually
@@ -25,7 +25,7 @@ def blank_image(tokens):
 
 @pytest.fixture
 def encoder(toy):
-    return ImageEncoder(StoredModel(toy.folder), Settings(threads=1))
+    return ImageEncoder(StoredModel(toy.folder), EngineConfig(threads=1))
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import ovserve
 from ovserve.engine.batching import build_batch
 from ovserve.engine.paged_segment import split_blocks
 from ovserve.engine.sequence import Chunk, Sequence
-from ovserve.placement import machine
+from ovserve.system import machine
 
 
 def test_caches_are_touched_only_as_used(repository, smol, llm):

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from ovserve.engine.events import Prompt
+from ovserve.common.events import Prompt
+from ovserve.common.request import SamplingParams
 from ovserve.engine.sampler import Sampler, best
 from ovserve.errors import EngineError
-from ovserve.request import Options
 
 HIDDEN = np.zeros(4, np.float32)
 DRAWS = 3000
@@ -37,7 +37,7 @@ def distribution(scores, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
 def test_draws_follow_the_distribution(options):
     scores = np.random.default_rng(0).normal(0, 3, 9001).astype(np.float32)
     expected = distribution(scores, **options)
-    sampler = Sampler(Options(seed=1, **options), Prompt([]), 0, None)
+    sampler = Sampler(SamplingParams(seed=1, **options), Prompt([]), 0, None)
     observed = np.bincount([sampler.sample(scores, HIDDEN).token for _ in range(DRAWS)], minlength=len(scores))
     assert not observed[expected == 0].any()
     # Kolmogorov's test, at about the 0.1% level, by rank and by id.
@@ -48,7 +48,7 @@ def test_draws_follow_the_distribution(options):
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}], ids=str)
 def test_the_narrowest_settings_are_greedy(options):
     scores = np.random.default_rng(1).normal(0, 0.1, 20_000).astype(np.float32)
-    assert Sampler(Options(**options), Prompt([]), 0, None).sample(scores, HIDDEN).token == scores.argmax()
+    assert Sampler(SamplingParams(**options), Prompt([]), 0, None).sample(scores, HIDDEN).token == scores.argmax()
 
 
 @pytest.mark.parametrize(
@@ -64,14 +64,14 @@ def test_the_narrowest_settings_are_greedy(options):
     ids=str,
 )
 def test_penalties_and_biases(options, expected):
-    sampler = Sampler(Options(temperature=0, **options), Prompt([1]), 0, None)
+    sampler = Sampler(SamplingParams(temperature=0, **options), Prompt([1]), 0, None)
     scores = np.array([4, 3, 2.2, -1], np.float32)
     assert [sampler.sample(scores.copy(), HIDDEN).token for _ in expected] == expected
 
 
 def test_logprobs_are_the_models_own():
     scores = np.log(np.array([0.1, 0.6, 0.3], np.float32))
-    choice = Sampler(Options(temperature=0.3, logit_bias={0: 100}, logprobs=2), Prompt([]), 0, None).sample(
+    choice = Sampler(SamplingParams(temperature=0.3, logit_bias={0: 100}, logprobs=2), Prompt([]), 0, None).sample(
         scores, HIDDEN
     )
     assert (choice.token, np.exp(choice.logprob)) == (0, pytest.approx(0.1))
@@ -90,14 +90,14 @@ def test_a_score_that_is_not_finite_is_never_a_token(size, value):
     scores = np.random.default_rng(0).normal(size=size).astype(np.float32)
     scores[7] = value
     with pytest.raises(EngineError):
-        Sampler(Options(temperature=0), Prompt([]), 0, None).sample(scores, HIDDEN)
+        Sampler(SamplingParams(temperature=0), Prompt([]), 0, None).sample(scores, HIDDEN)
 
 
 @pytest.mark.parametrize("window", [None, 0, 1, 4, 30])
 def test_penalties_look_only_at_their_window(window):
     random, prompt, reply = np.random.default_rng(0), [1, 2, 3, 1, 4, 5], []
     options = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.25, "logit_bias": {2: 1}}
-    sampler = Sampler(Options(temperature=0, repetition_window=window, **options), Prompt(prompt), 0, None)
+    sampler = Sampler(SamplingParams(temperature=0, repetition_window=window, **options), Prompt(prompt), 0, None)
     for _ in range(60):
         scores = random.normal(0, 1, 8).astype(np.float32)
         seen, replied = (

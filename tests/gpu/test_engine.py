@@ -10,12 +10,12 @@ import pytest
 import ovserve
 from ovserve.backends.native import NativeBackend
 from ovserve.chat.model import LoadedModel
-from ovserve.engine.events import Image
-from ovserve.engine.handoff import Helpers
+from ovserve.common.config import EngineConfig
+from ovserve.common.events import Image
+from ovserve.engine.handoff import RemoteWorkers
 from ovserve.engine.image_encoder import ImageEncoder
 from ovserve.engine.stored_model import StoredModel
 from ovserve.engine.tables import TOKEN_PARTS
-from ovserve.settings import Settings
 from tests.support.engines import Link, complete, computed
 from tests.support.images import draw
 from tests.support.models import CASES, MOE_CASES, top_logprobs, unpack
@@ -28,7 +28,7 @@ LONG = max((case["prompt_ids"] for case in CASES), key=len)
 
 @contextmanager
 def loaded(version, device="GPU", helpers=None, segments=("PagedSegment",), **settings):
-    settings = Settings(device, **{"context_length": 1024, "exact": device == "CPU"} | settings)
+    settings = EngineConfig(device, **{"context_length": 1024, "exact": device == "CPU"} | settings)
     engine = NativeBackend(version.folder, settings).start(4 << 30, helpers)
     with closing(LoadedModel(version.folder, engine, settings)) as model:
         if device == "GPU":
@@ -113,7 +113,10 @@ def test_stages_split_between_the_devices(gpu, toy):
 def handed_off(version, prompts):
     found = []
     for sending, receiving in (("GPU", "CPU"), ("CPU", "GPU")):
-        with loaded(version, sending) as sender, loaded(version, receiving, Helpers(None, Link(sender))) as receiver:
+        with (
+            loaded(version, sending) as sender,
+            loaded(version, receiving, RemoteWorkers(None, Link(sender))) as receiver,
+        ):
             found.append((logprobs(receiver, prompts), computed(receiver)))
     return found
 
@@ -149,7 +152,7 @@ def test_adopted_exports(gpu, tmp_path, export, cases):
 
 def features(version, device):
     image = Image(0, 4, 6, bytes(32), draw(192, 128, ("red", "blue")).tobytes())
-    return ImageEncoder(StoredModel(version.folder), Settings(exact=device == "CPU"), device).encode(image).result()
+    return ImageEncoder(StoredModel(version.folder), EngineConfig(exact=device == "CPU"), device).encode(image).result()
 
 
 def test_a_clusters_image_encoder(gpu, toy):

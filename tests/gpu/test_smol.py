@@ -5,14 +5,14 @@ import transformers
 
 from ovserve.backends.native import NativeBackend
 from ovserve.bench.divergence import combined, divergence, passage_scores, sample_texts
-from ovserve.settings import Settings
+from ovserve.common.config import EngineConfig
 from tests.support.models import reference_logits
 
 pytestmark = pytest.mark.gpu
 
 
 def scores(version, device, passages):
-    backend = NativeBackend(version.folder, Settings(device, context_length=512, speculation=False))
+    backend = NativeBackend(version.folder, EngineConfig(device, context_length=512, speculation=False))
     found, (_, plan) = list(passage_scores(backend, 8 << 30, passages)), backend.loader(8 << 30).load()
     return {stage.device for stage in plan.stages}, found
 

@@ -7,11 +7,11 @@ from aiohttp import web
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ovserve import json_text
-from ovserve.allowance import borrowed, spend
+from ovserve.common import json_text
+from ovserve.common.allowance import borrowed, spend
+from ovserve.common.json_text import Census, decode_json
 from ovserve.errors import OverloadedError
 from ovserve.hosting.budget import Budget, Lanes
-from ovserve.json_text import Census, decode_json
 
 MIB = 1 << 20
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from ovserve.backends.genai_sizes import genai_sizes
+from ovserve.common.config import EngineConfig
 from ovserve.converters.source import FolderSource
 from ovserve.errors import ContextLengthError, ModelError
 from ovserve.hosting.contexts import Contexts
@@ -17,7 +18,6 @@ from ovserve.placement.contexts import steady_context
 from ovserve.placement.gpus import read_profile
 from ovserve.placement.planner import Planner
 from ovserve.placement.sizes import measure_source
-from ovserve.settings import Settings
 from tests.support.classic import write_scaler
 from tests.support.models import edit_json, unpack
 from tests.support.server import served
@@ -99,8 +99,8 @@ def test_an_export_is_forecast_without_being_adopted(tmp_path, monkeypatch):
 @pytest.mark.parametrize("gib", [6, 9, 14, 64])
 def test_a_promise_costs_no_stage_and_few_clients(size, gib, profile, shared):
     ram = gib * GIB
-    gpu, settings = profile and read_profile(profile, ram), Settings(context_ceiling=True, shares_memory=shared)
-    free, context = Planner(size, Settings(), ram, gpu).plan(), steady_context(size, settings, ram, gpu)
+    gpu, settings = profile and read_profile(profile, ram), EngineConfig(context_ceiling=True, shares_memory=shared)
+    free, context = Planner(size, EngineConfig(), ram, gpu).plan(), steady_context(size, settings, ram, gpu)
     fixed = Planner(size, replace(settings, context_length=context), ram, gpu).plan()
     assert fixed.context_length == context <= free.context_length
     assert context >= 0.8 * (min(32_768, free.context_length) if shared else free.context_length)
@@ -109,7 +109,7 @@ def test_a_promise_costs_no_stage_and_few_clients(size, gib, profile, shared):
 
 
 def test_a_ceiling_that_doesnt_fit_is_lowered_and_a_demand_is_refused(size):
-    asked = Settings(context_length=262_144)
+    asked = EngineConfig(context_length=262_144)
     with pytest.raises(ModelError, match="needs"):
         steady_context(size, asked, 6 * GIB, None)
     assert 8192 <= steady_context(size, replace(asked, context_ceiling=True), 6 * GIB, None) < 131_072
@@ -119,10 +119,10 @@ def test_on_openvino_genai_the_cache_holds_the_context(tmp_path):
     config = {"num_hidden_layers": 32, "num_attention_heads": 32, "hidden_size": 3072}  # as Phi-3.5-mini
     (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 131_072}))
     for settings, expected in (
-        (Settings(), (16_384, 4)),
-        (Settings(context_length=32_768), (32_768, 8)),
-        (Settings(context_length=32_768, context_ceiling=True), (32_768, 8)),
-        (Settings(context_length=200_000, context_ceiling=True), (16_384, 4)),
+        (EngineConfig(), (16_384, 4)),
+        (EngineConfig(context_length=32_768), (32_768, 8)),
+        (EngineConfig(context_length=32_768, context_ceiling=True), (32_768, 8)),
+        (EngineConfig(context_length=200_000, context_ceiling=True), (16_384, 4)),
     ):
         assert genai_sizes(FolderSource(tmp_path), settings, 20 * GIB, None) == expected
 

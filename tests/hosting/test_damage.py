@@ -17,6 +17,7 @@ import pytest
 import ovserve
 from ovserve.backends.opening import open_backend
 from ovserve.cli.main import main
+from ovserve.common.config import EngineConfig
 from ovserve.converters.source import FolderSource
 from ovserve.engine.image_encoder import ImageEncoder
 from ovserve.engine.stored_model import StoredModel
@@ -27,7 +28,6 @@ from ovserve.repository import checksums
 from ovserve.repository.derived import derived
 from ovserve.repository.layouts import model_files
 from ovserve.repository.verification import verify
-from ovserve.settings import Settings
 from tests.engine.test_image_encoder import blank_image
 from tests.support.classic import write_scaler
 from tests.support.cluster import cluster
@@ -146,7 +146,7 @@ def test_so_do_experts_under_the_kernels_threads_and_the_tower(tmp_path, qwen_to
         with pytest.raises(ovserve.EngineError, match=r"layers_000\.bin was damaged"):
             llm.chat("What is 2 + 2?")
     stored = StoredModel(folder := publish(qwen_toys.find("dense"), tmp_path / "2"))
-    (encoder := ImageEncoder(stored, Settings())).load()
+    (encoder := ImageEncoder(stored, EngineConfig())).load()
     os.truncate(folder / "vision.bin", 0)
     with pytest.raises(ovserve.EngineError, match=r"vision\.bin was damaged"):
         encoder.encode(blank_image(4)).result()
@@ -156,7 +156,7 @@ def test_so_do_experts_under_the_kernels_threads_and_the_tower(tmp_path, qwen_to
 def test_a_fault_in_anothers_mapping_still_ends_the_process(tmp_path):
     program = """
 import mmap, os, pathlib
-from ovserve.graphs.mapped_file import MappedFile
+from ovserve.system.mapped_file import MappedFile
 for name in "ab":
     pathlib.Path(name).write_bytes(b"x" * 9000)
 ours, theirs = MappedFile.open(pathlib.Path("a")), mmap.mmap(os.open("b", os.O_RDWR), 0)
@@ -234,7 +234,7 @@ def test_an_export_with_a_hole_is_refused(tmp_path):
     verify(version)
     zero_half(folder / "openvino_model.bin")
     with pytest.raises(DamagedError, match="zeros in place of weights"):
-        open_backend(version, Settings("CPU"))
+        open_backend(version, EngineConfig("CPU"))
 
 
 @pytest.mark.parametrize("kind", ["export", "classic"])
@@ -270,7 +270,7 @@ def test_a_file_in_the_hubs_cache_is_held_to_its_name(tmp_path):
 
 def test_removing_an_export_leaves_nothing_of_it_in_the_cache(tmp_path, own_cache):
     unpack("qwen2", tmp_path / "repo/m")
-    backend = open_backend((repository := ovserve.Repository(tmp_path / "repo")).find("m"), Settings("CPU"))
+    backend = open_backend((repository := ovserve.Repository(tmp_path / "repo")).find("m"), EngineConfig("CPU"))
     (stages := gpu_cache._model_folder(backend.stored.manifest.digest)).mkdir(parents=True)
     (stages / "stage.blob").touch()
     del backend

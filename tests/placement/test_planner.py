@@ -3,13 +3,13 @@ from dataclasses import replace
 
 import pytest
 
+from ovserve.common.config import EngineConfig
 from ovserve.converters.source import FolderSource
 from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import ModelError
 from ovserve.placement.gpus import Gpu, find_gpu, profile_names, read_profile
 from ovserve.placement.planner import Planner
 from ovserve.placement.sizes import measure_source, measure_stored
-from ovserve.settings import Settings
 from tests.support.hub import run_cli
 from tests.support.shapes import CODER, DENSE_8B, QWEN_4B, QWEN_27B, QWEN_35B
 
@@ -22,7 +22,7 @@ def planned(tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(config))
         gpu = profile and replace(read_profile(profile, ram), **gpu_changes or {})
         size = measure_source(FolderSource(tmp_path), precision)
-        return Planner(size, Settings(**settings), ram, gpu, granted=granted).plan()
+        return Planner(size, EngineConfig(**settings), ram, gpu, granted=granted).plan()
 
     return plan
 
@@ -42,7 +42,7 @@ def test_a_long_context_that_was_asked_for_leaves_the_clients_their_places(plann
 
 def test_experts_that_openvino_copies_are_counted(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN_35B))
-    planner = Planner(measure_source(FolderSource(tmp_path), None), Settings(), 12 * GIB)
+    planner = Planner(measure_source(FolderSource(tmp_path), None), EngineConfig(), 12 * GIB)
     assert planner.plan().memories[0].mapped > 16 * GIB
     with pytest.raises(ModelError, match="needs"):
         replace(planner, maps_experts=False).plan()

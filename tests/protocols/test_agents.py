@@ -12,8 +12,8 @@ import pytest
 
 from ovserve.chat.generation import Generation
 from ovserve.chat.parsing.markup import MarkupParser
-from ovserve.engine.events import Prompt
-from ovserve.request import Options
+from ovserve.common.events import Prompt
+from ovserve.common.request import SamplingParams
 from tests.support.hub import Hub
 from tests.support.models import TOY, user
 from tests.support.sdks import with_other_clients
@@ -193,7 +193,7 @@ def test_a_server_is_never_silent_while_a_prompt_is_read(llm, monkeypatch):
     monkeypatch.setattr("ovserve.chat.generation._SILENCE_SECONDS", 0.001)
     model = llm._model
     generation = Generation(
-        model.engine, model.tokenizer, [Prompt([7] * 2000)], Options(max_tokens=1), lambda: MarkupParser(())
+        model.engine, model.tokenizer, [Prompt([7] * 2000)], SamplingParams(max_tokens=1), lambda: MarkupParser(())
     )
 
     async def read():

@@ -58,7 +58,7 @@ def hold(monkeypatch, method, name, times):
         return real(path, *arguments, **options)
 
     monkeypatch.setattr(Path, method, held)
-    monkeypatch.setattr("ovserve.converters.held_files.time", Clock())
+    monkeypatch.setattr("ovserve.system.held_files.time", Clock())
     return left
 
 

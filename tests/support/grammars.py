@@ -9,7 +9,7 @@ from ovserve.chat.formats import Format, write_grammar
 from ovserve.chat.parsing.markup import MarkupParser
 from ovserve.chat.replies import Delta, join_calls
 from ovserve.chat.tools import ToolUse
-from ovserve.engine.constraint import LIMITS, Constraint
+from ovserve.common.constraint import LIMITS, Constraint
 
 FORMS = ("answer", "xml", "json")
 _BYTES = LLTokenizer("byte")

@@ -17,7 +17,7 @@ import tritonclient.grpc as triton
 
 import ovserve
 from ovserve.graphs.kernels.memory import Cache, release
-from ovserve.graphs.posix import ProcessGroup
+from ovserve.system.posix import ProcessGroup
 from ovserve.worker.watchdog import held_memory
 from tests.support.classic import factor, write_scaler
 from tests.support.damage import add, mend, publish, zero_half
@@ -110,7 +110,7 @@ def test_run_reads_and_writes_pipes(pulled):
 
 
 def test_piped_text_is_utf_8(home):
-    echo = "from ovserve.streams import *; prepare_streams(); print(ascii(text := read_input()), text, end='')"
+    echo = "from ovserve.system.streams import *; prepare_streams(); print(ascii(text := read_input()), text, end='')"
     assert subprocess.check_output([sys.executable, "-c", echo], input="é模".encode()) == r"'\xe9\u6a21' é模".encode()
 
 

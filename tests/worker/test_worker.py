@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from ovserve.backends.native import NativeBackend
+from ovserve.common.config import EngineConfig
 from ovserve.errors import ModelError
-from ovserve.settings import Settings
 from ovserve.worker import client as worker_client
 from ovserve.worker.client import ProcessWorker
 from ovserve.worker.watchdog import held_memory
@@ -44,7 +44,7 @@ def load(version, limit=8 << 30, hang_seconds=120, *, opened=True):
         worker = await ProcessWorker.start(hang_seconds)
         try:
             if opened:
-                await worker.open(version, Settings("CPU"), limit)
+                await worker.open(version, EngineConfig("CPU"), limit)
             await worker.load(limit, limit)
             assert Path(f"/proc/{worker.pid}/fd/0").resolve() == Path(os.devnull)  # or DLLs would wait for it
             return Path(f"/proc/{worker.pid}/status").read_text().split()
@@ -106,7 +106,7 @@ def test_a_drivers_buffers_in_ram_count(tmp_path):
 
 
 def test_loading_stays_within_the_plan(smol_fp16):
-    (ram,) = NativeBackend(smol_fp16.folder, Settings("CPU")).loader(8 << 30).planner.plan().memories
+    (ram,) = NativeBackend(smol_fp16.folder, EngineConfig("CPU")).loader(8 << 30).planner.plan().memories
     load(smol_fp16)  # compiles the kernels
     status = load(smol_fp16)
     loaded, peak = (int(status[status.index(key) + 1]) << 10 for key in ("VmRSS:", "VmHWM:"))

@@ -28,7 +28,7 @@ from ovserve.chat.grammars.nodes import OBJECT, Node
 from ovserve.chat.grammars.patterns import built_in
 from ovserve.chat.grammars.schemas import Branch, Schema, Term
 from ovserve.chat.grammars.values import Grammar, Layout, Values
-from ovserve.engine.constraint import END_CALL, CallForm
+from ovserve.common.constraint import END_CALL, CallForm
 
 FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER = "<function=", "</function>", "<parameter=", "</parameter>"
 END_VALUE = f"\n{END_PARAMETER}\n"

@@ -11,9 +11,9 @@ from ovserve.chat.parsing.reader import Reader, Reading
 from ovserve.chat.parsing.stops import StopFilter
 from ovserve.chat.parsing.values import JsonRepair, decoded, dumps, repaired
 from ovserve.chat.replies import CallDelta, Delta
-from ovserve.engine.constraint import CALL, END_CALL, Constraint
-from ovserve.engine.constraint import END_THINK as END_THINK
-from ovserve.engine.constraint import THINK as THINK
+from ovserve.common.constraint import CALL, END_CALL, Constraint
+from ovserve.common.constraint import END_THINK as END_THINK
+from ovserve.common.constraint import THINK as THINK
 
 _FENCES = ("```json", "```xml", "```")
 # What models write after a call, besides its closing tag.

@@ -5,15 +5,15 @@ import codecs
 from ovserve.chat.parsing.markup import MarkupParser
 from ovserve.chat.replies import Delta, Logprob
 from ovserve.chat.tokenizer import Tokenizer
-from ovserve.engine.constraint import CALL, END_CALL, END_THINK, THINK
-from ovserve.engine.events import Choice, Sampled
-from ovserve.request import Options
+from ovserve.common.constraint import CALL, END_CALL, END_THINK, THINK
+from ovserve.common.events import Choice, Sampled
+from ovserve.common.request import SamplingParams
 
 
 class TokenRoles:
     """What added tokens mean in the replies to one request."""
 
-    def __init__(self, tokenizer: Tokenizer, options: Options) -> None:
+    def __init__(self, tokenizer: Tokenizer, options: SamplingParams) -> None:
         added, stops = tokenizer.added, options.stop_strings
         # A stop string that is a tag must end the reply even where the tag is markup, and never reaches the answer.
         self.stop_strings = {added[stop]: stop for stop in stops if stop in added}
@@ -27,7 +27,13 @@ class TokenRoles:
 
 class ReplyParser:
     def __init__(
-        self, index: int, tokenizer: Tokenizer, markup: MarkupParser, options: Options, roles: TokenRoles, echo: str
+        self,
+        index: int,
+        tokenizer: Tokenizer,
+        markup: MarkupParser,
+        options: SamplingParams,
+        roles: TokenRoles,
+        echo: str,
     ) -> None:
         self._index, self._tokenizer, self._markup = index, tokenizer, markup
         self._options, self._roles, self._echo = options, roles, echo

@@ -11,8 +11,8 @@ from ovserve.chat.grammars.calls import END_FUNCTION, END_PARAMETER, END_VALUE, 
 from ovserve.chat.parsing.arguments import Wanted
 from ovserve.chat.parsing.reader import Reader, Reading
 from ovserve.chat.parsing.values import dumps, repaired, typed
-from ovserve.engine.constraint import CALL as CALL
-from ovserve.engine.constraint import END_CALL as END_CALL
+from ovserve.common.constraint import CALL as CALL
+from ovserve.common.constraint import END_CALL as END_CALL
 
 FUNCTIONS, _PARAMETERS = (FUNCTION, "<function name="), (PARAMETER, "<parameter name=")
 _BETWEEN_VALUES = (*_PARAMETERS, END_FUNCTION, END_CALL, CALL, FUNCTION)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.engine.paged_segment import CompileError
-from ovserve.graphs.errors import format_size, reason_for
+from ovserve.errors import format_size, reason_for
 from ovserve.placement import gpus
 from ovserve.placement.builder import Builder
 from ovserve.placement.canaries.reference import TOLERANCE, Reference, relative_errors

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import msgspec
 
-from ovserve.converters.tokenizer import last_words
 from ovserve.engine.stored_model import StoredModel
-from ovserve.graphs import posix
+from ovserve.errors import last_words
 from ovserve.placement.builder import Builder
 from ovserve.placement.canaries.trials import Finding, Trial
 from ovserve.placement.plan import Plan
+from ovserve.system import posix
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from ovserve.common.request import MAX_MESSAGES, Chat, parse
 from ovserve.protocols.fields import NO_LOGPROBS, read_fields
 from ovserve.protocols.http import Json
-from ovserve.request import MAX_MESSAGES, Chat, parse
 
 _OWN = ("messages", "system", "tools", "tool_choice", "output_config")
 

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from ovserve.allowance import spend
+from ovserve.common.allowance import spend
 from ovserve.errors import OverloadedError, RequestError
 from ovserve.hosting.budget import current_account
 from ovserve.hosting.host import ModelHost

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ovserve.allowance import spend
+from ovserve.common.allowance import spend
+from ovserve.common.tensors import TEXT, Tensor, dtype_of
 from ovserve.errors import RequestError
 from ovserve.protocols.kserve.service import Answer, Inference, reference
-from ovserve.tensors import TEXT, Tensor, dtype_of
 
 _PIECE_VALUES = 32 << 10
 

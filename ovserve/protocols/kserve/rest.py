@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator
 
 from aiohttp import web
 
+from ovserve.common.request import SamplingParams, parse
 from ovserve.hosting.budget import current_account
 from ovserve.hosting.host import ModelHost
 from ovserve.protocols.access import Access
@@ -14,7 +15,6 @@ from ovserve.protocols.kserve.rest_tensors import HEADER_LENGTH, Body, Exchange
 from ovserve.protocols.kserve.service import KServe, reference
 from ovserve.protocols.openapi import described
 from ovserve.repository.layouts import Version
-from ovserve.request import Options, parse
 
 MAX_TENSOR_BYTES = 256 << 20
 
@@ -101,14 +101,14 @@ class KServeRest:
             return web.Response(body=body, content_type="application/json")
         return web.Response(body=body, headers={HEADER_LENGTH: str(length)})
 
-    @described("Continue a text or a chat", Options, text.Fields)
+    @described("Continue a text or a chat", SamplingParams, text.Fields)
     async def _generate(self, request: web.Request) -> web.Response:
         body, asked = await read_as(request, lambda body: (body, text.read(body)))
         async with self._host.generate(_reference(request), asked.prepare) as run:
             completion = await run.completion()
         return json_response(_generated(body, run.version, asked.whole(completion)))
 
-    @described("Continue a text or a chat, as a stream", Options, text.Fields)
+    @described("Continue a text or a chat, as a stream", SamplingParams, text.Fields)
     async def _generate_stream(self, request: web.Request) -> web.StreamResponse:
         body, asked = await read_as(request, lambda body: (body, text.read(body)))
 

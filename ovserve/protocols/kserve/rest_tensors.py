@@ -8,12 +8,12 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from ovserve.allowance import spend
+from ovserve.common.allowance import spend
+from ovserve.common.json_text import Census
+from ovserve.common.tensors import TEXT, Tensor, dtype_of
 from ovserve.errors import RequestError
-from ovserve.json_text import Census
 from ovserve.protocols.http import Json
 from ovserve.protocols.kserve.service import Answer, Inference
-from ovserve.tensors import TEXT, Tensor, dtype_of
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 # Numbers are converted this many bytes at a time, as they take tens of times more as Python's objects.

@@ -8,18 +8,18 @@ from importlib import metadata
 from itertools import islice
 from typing import Any
 
-from ovserve.allowance import spend
 from ovserve.backends.backend import Tensors
+from ovserve.common.allowance import spend
+from ovserve.common.json_text import MAX_VALUES
+from ovserve.common.tensors import TEXT, Signature
 from ovserve.errors import RequestError
 from ovserve.hosting.budget import current_account
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.lease import Lease
-from ovserve.json_text import MAX_VALUES
 from ovserve.protocols.errors import describe
 from ovserve.protocols.http import MAX_BODY_BYTES, Json, without_blocking
 from ovserve.protocols.kserve import text
 from ovserve.repository.layouts import Version
-from ovserve.tensors import TEXT, Signature
 
 _REASONS = {"sleeping": "loads on demand", "unloaded": "unloaded"}
 _MOST_AXES, _MOST_TEXT_ELEMENTS = 32, 10_000

@@ -12,13 +12,13 @@ from ovserve.backends.backend import Tensors
 from ovserve.chat.generation import Generation
 from ovserve.chat.model import LoadedModel
 from ovserve.chat.replies import Completion, Delta, Reply, Usage
+from ovserve.common.json_text import decode_json
+from ovserve.common.request import Chat, parse
+from ovserve.common.tensors import TEXT, Port, Signature, Tensor
 from ovserve.errors import RequestError
-from ovserve.json_text import decode_json
 from ovserve.protocols.field_table import FIELDS
 from ovserve.protocols.fields import NO_LOGPROBS, read_fields
 from ovserve.protocols.http import Json
-from ovserve.request import Chat, parse
-from ovserve.tensors import TEXT, Port, Signature, Tensor
 
 SIGNATURE = Signature(
     (

@@ -4,7 +4,7 @@ import hashlib
 import time
 from contextlib import suppress
 
-from ovserve.converters.manifest import CONFIG, MANIFEST
+from ovserve.common.manifest import CONFIG, MANIFEST
 from ovserve.converters.source import FolderSource
 from ovserve.converters.tasks import read_task
 from ovserve.converters.text_settings import read_template

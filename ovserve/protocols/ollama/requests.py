@@ -7,10 +7,10 @@ from msgspec import Meta, Struct
 
 from ovserve.chat.generation import Generation
 from ovserve.chat.model import LoadedModel
+from ovserve.common.request import MAX_MESSAGES, Alternatives
 from ovserve.errors import RequestError
 from ovserve.protocols.fields import read_fields
 from ovserve.protocols.http import Json
-from ovserve.request import MAX_MESSAGES, Alternatives
 
 _OWN = ("messages", "tools", "tool_choice", "prompt", "system", "images", "raw")
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "": 1}

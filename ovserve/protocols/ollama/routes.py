@@ -11,8 +11,9 @@ import numpy as np
 from aiohttp import web
 
 from ovserve.backends.encoder_calls import embedding_inputs
+from ovserve.common.manifest import Task
+from ovserve.common.request import parse
 from ovserve.converters.formats import GGUF, names_gguf
-from ovserve.converters.manifest import Task
 from ovserve.errors import RequestError
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.lease import Lease
@@ -24,7 +25,6 @@ from ovserve.protocols.ollama import listing
 from ovserve.protocols.ollama.replies import Chunks
 from ovserve.protocols.ollama.requests import Generating, Named
 from ovserve.protocols.openapi import described
-from ovserve.request import parse
 
 # The release of Ollama whose API this follows. Clients compare it with the oldest that they can use.
 _API_VERSION = "0.33.0"

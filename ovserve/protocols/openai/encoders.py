@@ -8,10 +8,10 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from ovserve.backends.encoder_calls import embedding_inputs, rerank_inputs
+from ovserve.common.request import parse
 from ovserve.errors import RequestError
 from ovserve.hosting.host import ModelHost
 from ovserve.protocols.http import Json, without_blocking
-from ovserve.request import parse
 
 _Count = Annotated[int, Meta(ge=1, le=2**31)]
 

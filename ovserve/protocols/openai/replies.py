@@ -3,8 +3,8 @@
 from collections import Counter
 
 from ovserve.chat.replies import CallDelta, Completion, Delta, Logprob, Reply, Usage
+from ovserve.common.request import SamplingParams
 from ovserve.protocols.http import Json
-from ovserve.request import Options
 
 
 def usage(counts: Usage) -> Json:
@@ -20,7 +20,7 @@ def usage(counts: Usage) -> Json:
 class ChatChoices:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: SamplingParams) -> None:
         self._logprobs = options.logprobs is not None
         self._begun: set[int] = set()
 
@@ -46,7 +46,7 @@ class ChatChoices:
 class CompletionChoices:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: SamplingParams) -> None:
         self._options = options
         self._offsets: Counter[int] = Counter()
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from ovserve.common.request import Alternatives, Chat, Count, parse
 from ovserve.errors import RequestError
 from ovserve.protocols.fields import read_fields
 from ovserve.protocols.http import Json
-from ovserve.request import Alternatives, Chat, Count, parse
 
 _MAX_CHOICES = 1024
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions

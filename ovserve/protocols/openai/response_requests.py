@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from ovserve.common.request import MAX_MESSAGES, Alternatives, Chat, parse
 from ovserve.protocols.fields import read_fields
 from ovserve.protocols.http import Json
 from ovserve.protocols.openai.response_items import TOOL_SEARCH, Item, Tool, flat_name, flat_tools, read_items
-from ovserve.request import MAX_MESSAGES, Alternatives, Chat, parse
 
 _OWN = ("input", "instructions", "tools", "tool_choice", "text")
 _LOGPROBS = "message.output_text.logprobs"

@@ -9,7 +9,8 @@ from aiohttp import web
 from ovserve.chat.formats import SentFormat
 from ovserve.chat.history import SentMessages
 from ovserve.chat.tools import SentTools
-from ovserve.converters.sampling import Sampling
+from ovserve.common.request import Chat, SamplingParams
+from ovserve.common.sampling import Sampling
 from ovserve.errors import ContextLengthError
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.lease import Prepare, Run
@@ -31,7 +32,6 @@ from ovserve.protocols.openai.replies import ChatChoices, CompletionChoices
 from ovserve.protocols.openai.requests import Envelope
 from ovserve.protocols.openai.response_events import ResponseEvents
 from ovserve.protocols.openapi import described
-from ovserve.request import Chat, Options
 
 _DONE = b"data: [DONE]\n\n"
 _BYTES_FOR_A_LOGPROB = 500
@@ -81,12 +81,14 @@ class OpenAiAdapter:
     async def _rerank(self, request: web.Request) -> web.Response:
         return json_response(await encoders.rerank(self._host, await read_json(request)))
 
-    @described("Answer a chat", Envelope, Options, Chat, SentMessages, SentTools, SentFormat, requests.ChatFields)
+    @described(
+        "Answer a chat", Envelope, SamplingParams, Chat, SentMessages, SentTools, SentFormat, requests.ChatFields
+    )
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         envelope, chat, options = await read_as(request, requests.read_chat)
         return await self._respond(request, envelope, lambda model: model.chat(chat, options), ChatChoices)
 
-    @described("Continue prompts", Envelope, requests.CompletionFields, Options, SentFormat)
+    @described("Continue prompts", Envelope, requests.CompletionFields, SamplingParams, SentFormat)
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         envelope, prompts, options = await read_as(request, requests.read_completion)
         return await self._respond(request, envelope, lambda model: model.complete(prompts, options), CompletionChoices)

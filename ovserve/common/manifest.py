@@ -6,11 +6,11 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from ovserve.converters.recipe import Recipe
-from ovserve.graphs.errors import ModelError
+from ovserve.errors import ModelError
 
 T = TypeVar("T")
 Task = Literal["generation", "embeddings", "rerank", "tensors"]
+Bits = Literal[4, 8, 16]
 FORMAT = 1
 MANIFEST = "manifest.json"
 ORIGIN = "ovserve_origin.json"
@@ -24,6 +24,13 @@ EXPORTED_MODEL, EXPORTED_LANGUAGE_MODEL = "openvino_model.xml", "openvino_langua
 
 # The tokenizer IR deletes this text just after it looks for control tokens. Inside one, it makes it plain text.
 LITERAL_MARK = "{ovserve:text}"
+
+
+class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    bits: Bits
+    group: Literal[32, 64, 128] = 128
+    calibrated: bool = False
+    overrides: dict[str, Bits] = {}
 
 
 class File(msgspec.Struct, frozen=True):

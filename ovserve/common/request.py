@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from ovserve.converters.sampling import Sampling
+from ovserve.common.sampling import Sampling
 from ovserve.errors import RequestError
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 
 
-class Options(Sampling, frozen=True, forbid_unknown_fields=True):
+class SamplingParams(Sampling, frozen=True, forbid_unknown_fields=True):
     """How to generate. The model's own sampling settings replace these defaults."""
 
     max_tokens: Count | None = None  # 0 only reads the prompt
@@ -114,6 +114,6 @@ def _plain(value: Any) -> Any:
     return value.tolist()
 
 
-def parse_options(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Options:
+def parse_options(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> SamplingParams:
     """None leaves an option at its default."""
-    return parse({**defaults, **{name: value for name, value in given.items() if value is not None}}, Options)
+    return parse({**defaults, **{name: value for name, value in given.items() if value is not None}}, SamplingParams)

@@ -10,14 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from ovserve.graphs.errors import ModelError
+from ovserve.errors import ModelError
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 WINDOWS, LINUX = sys.platform == "win32", sys.platform == "linux"
 if WINDOWS:
-    from ovserve.graphs import windows
+    from ovserve.system import windows
 
 # The C function that gives up the rest of a thread's turn.
 YIELD = "SwitchToThread" if WINDOWS else "sched_yield"

@@ -4,8 +4,8 @@ import os
 import weakref
 from collections.abc import Callable
 
-from ovserve.graphs import posix
-from ovserve.graphs.errors import ModelError
+from ovserve.errors import ModelError
+from ovserve.system import posix
 
 _ADVICE = "Start processes with multiprocessing's `spawn` method, or fork before any model is pulled or loaded."
 INHERITED_MODEL = f"The model was loaded before this process was forked, and its threads stayed behind. {_ADVICE}"

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from ovserve.engine.constraint import Constraint
-from ovserve.engine.status import Status
+from ovserve.common.constraint import Constraint
+from ovserve.common.request import FinishReason, SamplingParams
+from ovserve.common.status import Status
 from ovserve.errors import EngineError, ModelError, RequestError
-from ovserve.request import FinishReason, Options
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class TokenEngine(Protocol):
     context_length: int
     lacks: frozenset[str]  # the options that it can't honour
 
-    def submit(self, prompt: Prompt, options: Options, index: int, deliver: Deliver) -> Cancel:
+    def submit(self, prompt: Prompt, options: SamplingParams, index: int, deliver: Deliver) -> Cancel:
         """Start reply number `index`. The prompt must be of real tokens, and shorter than the context."""
 
     def close(self) -> None: ...
@@ -89,7 +89,7 @@ class LocalEngine(TokenEngine, Protocol):
 def warm_up(engine: LocalEngine, folder: Path) -> None:
     """The first step compiles what is left, and shows a broken model now rather than to a client."""
     first: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    engine.submit(Prompt([0]), Options(max_tokens=1), 0, first.put)
+    engine.submit(Prompt([0]), SamplingParams(max_tokens=1), 0, first.put)
     if isinstance(event := first.get(), Exception):
         engine.close()
         raise ModelError(f"{folder} loaded, but can't run: {event}")

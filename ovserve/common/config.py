@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from ovserve.converters.manifest import Task
+from ovserve.common.manifest import Task
 from ovserve.errors import ModelError
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ Pooling = Literal["cls", "mean", "last", "max"]
 
 
 @dataclass(frozen=True)
-class Settings:
+class EngineConfig:
     device: str = "AUTO"
     context_length: int | None = None
     memory_limit: int | None = None  # bytes for the weights and caches

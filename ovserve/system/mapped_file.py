@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ovserve.graphs import posix
+from ovserve.system import posix
 
 
 class MappedFile(mmap.mmap):

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psutil
 
-from ovserve.graphs import posix
+from ovserve.system import posix
 
 _MOST_DESCRIPTORS = 16_384
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8

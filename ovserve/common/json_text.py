@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from ovserve.allowance import spend
+from ovserve.common.allowance import spend
 from ovserve.errors import RequestError
 
 Data = bytes | bytearray | memoryview

@@ -7,7 +7,7 @@ import os
 import sys
 
 from ovserve.errors import RequestError
-from ovserve.graphs import posix
+from ovserve.system import posix
 
 _BYTE_ORDER_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 

@@ -1,0 +1,1 @@
+"""The operating system: processes, signals, memory, files and streams. It knows nothing of models."""
