@@ -3,7 +3,7 @@
 import pytest
 from anthropic.types.beta.message_create_params import MessageCreateParamsStreaming as BetaMessage
 from anthropic.types.message_create_params import MessageCreateParamsStreaming as Message
-from ollama._types import ChatRequest, GenerateRequest, SamplingParams
+from ollama._types import ChatRequest, GenerateRequest, Options
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatCompletion
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as Completion
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming as Response
@@ -26,7 +26,7 @@ def test_the_sdks_fields_are_in_the_table():
     names = {
         name for kind in (ChatCompletion, Completion, Response, Message, BetaMessage) for name in kind.__annotations__
     }
-    names |= {*ChatRequest.model_fields, *GenerateRequest.model_fields, *SamplingParams.model_fields}
+    names |= {*ChatRequest.model_fields, *GenerateRequest.model_fields, *Options.model_fields}
     assert len(names - FIELDS.keys()) <= len(names) // 10, names - FIELDS.keys()
 
 
