@@ -12,7 +12,9 @@ from ovserve.cli.arguments import add_engine, add_load_options, add_precision, a
 from ovserve.errors import EngineError, ModelError, RequestError
 from ovserve.system.streams import prepare_streams, reader_has_left
 
-_MODEL_HELP = "a name in the repository, as NAME or NAME@2; or a Hugging Face id or a folder, pulled if need be"
+_MODEL_HELP = (
+    "a name in the repository, as NAME or NAME@2; or a Hugging Face id or a folder, which is pulled if necessary"
+)
 
 
 def main(line: list[str] | None = None) -> int:
@@ -55,11 +57,11 @@ def _parse(line: list[str]) -> argparse.Namespace:
 
     run = command("run", "run:run", "answer a prompt, or chat if there is none")
     run.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-    run.add_argument("prompt", metavar="PROMPT", nargs="?", help="read from standard input if that is not a terminal")
+    run.add_argument("prompt", metavar="PROMPT", nargs="?", help="comes after any text piped to standard input")
     run.add_argument("--system", metavar="TEXT", help="a system message")
-    run.add_argument("--image", type=Path, action="append", metavar="FILE", help="goes with the first message")
-    run.add_argument("--think", action=argparse.BooleanOptionalAction, help="(default: the model's choice)")
-    run.add_argument("--max-tokens", type=within(1), metavar="N", help="the longest reply")
+    run.add_argument("--image", type=Path, action="append", metavar="FILE", help="an image for the first message")
+    run.add_argument("--think", action=argparse.BooleanOptionalAction, help="think first (default: the model's choice)")
+    run.add_argument("--max-tokens", type=within(1), metavar="N", help="the most tokens in a reply")
     run.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's)")
     run.add_argument("--seed", type=int, metavar="N")
     add_engine(run)
@@ -67,7 +69,7 @@ def _parse(line: list[str]) -> argparse.Namespace:
 
     pull = command("pull", "models:pull", "convert a model into the next version in the repository")
     pull.add_argument("source", metavar="SOURCE", help="a Hugging Face id or a folder")
-    pull.add_argument("--name", help="(default: the id, or the folder's name)")
+    pull.add_argument("--name", help="the name to store it under (default: the id, or the folder's name)")
     pull.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the hub (default: main)")
     pull.add_argument("--if-changed", action="store_true", help="do nothing if this revision has been pulled")
     add_precision(pull)
@@ -88,9 +90,15 @@ def _parse(line: list[str]) -> argparse.Namespace:
     add_load_options(check)
 
     compare = command("compare", "compare:compare", "measure how far one precision of a model is from another")
-    compare.add_argument("reference", metavar="REFERENCE", help="the more precise, as for MODEL")
+    compare.add_argument("reference", metavar="REFERENCE", help="the more precise model, named as MODEL is")
     compare.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-    compare.add_argument("--text", type=Path, action="append", metavar="FILE", help="(default: prose, code and a chat)")
+    compare.add_argument(
+        "--text",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help="a text to compare on (default: prose, code and a chat)",
+    )
     compare.add_argument("--device", help="AUTO (the default), CPU, GPU, GPU.1 and so on")
 
     serve = command("serve", "serve:serve", "serve models over REST and gRPC")
@@ -109,7 +117,9 @@ def _parse(line: list[str]) -> argparse.Namespace:
     arguments.add_server_options(serve)
 
     cluster = command("cluster", "cluster:cluster", "serve a model from many workers, on one machine or several")
-    cluster.add_argument("file", type=Path, metavar="FILE", help="names the model, the topology and the roles")
+    cluster.add_argument(
+        "file", type=Path, metavar="FILE", help="a TOML file with the model, the topology and the roles"
+    )
     arguments.add_listeners(cluster)
     arguments.add_server_options(cluster, follows_folders=False)
 
@@ -117,15 +127,21 @@ def _parse(line: list[str]) -> argparse.Namespace:
     remove = command("rm", "models:remove", "delete models from the repository")
     remove.add_argument("models", metavar="MODEL", nargs="+", help="NAME for every version, or NAME@2 for one")
 
-    bench = command("bench", "bench:bench", "time a server that speaks OpenAI's chat API", repo=False)
+    bench = command("bench", "bench:bench", "benchmark a server that speaks OpenAI's chat API", repo=False)
     local = "http://127.0.0.1:8000"  # argparse hides a positional's default from its help when options are intermixed
     bench.add_argument("url", metavar="URL", nargs="?", default=local, help=f"(default: {local})")
-    bench.add_argument("--model", help="(default: the first that the server lists)")
-    bench.add_argument("--api-key-file", metavar="FILE", help="holds the key to send")
+    bench.add_argument("--model", help="the model to request (default: the first that the server lists)")
+    bench.add_argument("--api-key-file", metavar="FILE", help="holds the API key to send")
     bench.add_argument("--clients", type=within(1), metavar="N", help="time one workload of your own, with N clients")
-    bench.add_argument("--prompt-tokens", type=within(1), metavar="N", help="its prompts' length (default: 128)")
-    bench.add_argument("--output-tokens", type=within(1), metavar="N", help="its replies' length (default: 128)")
-    bench.add_argument("--rounds", type=within(1), default=3, metavar="N", help="the median is shown (default: 3)")
+    bench.add_argument(
+        "--prompt-tokens", type=within(1), metavar="N", help="that workload's prompt length (default: 128)"
+    )
+    bench.add_argument(
+        "--output-tokens", type=within(1), metavar="N", help="that workload's reply length (default: 128)"
+    )
+    bench.add_argument(
+        "--rounds", type=within(1), default=3, metavar="N", help="report the median of N rounds (default: 3)"
+    )
     bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
     # Only a command's own parser can take a prompt that comes after options.
