@@ -5,7 +5,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
 _ROW = re.compile(r"^\| (.+?) \| `(\w+)` \| ([\d.]+) \| ([\d.]+) \|.*\| ([\d.]+)x \|$", re.MULTILINE)
-_WORKLOADS = {"stream": "one stream", "prompt": "a prompt", "clients": "16 clients"}
+_WORKLOADS = {"stream": "one stream", "prompt": "prefill", "clients": "16 clients"}
 _LEFT, _UNIT, _PITCH, _OURS, _THEIRS = 250, 110, 34, "#0068b5", "#a8b0b8"
 
 
