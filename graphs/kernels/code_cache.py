@@ -1,13 +1,12 @@
 """Keeps a kernel's machine code on disk, after its checksum. Numba's own cache would run whatever a file holds."""
 
 import hashlib
-import inspect
+import os
 import pickle
 import sys
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,8 @@ from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 from platformdirs import user_cache_path
 
+from ovserve.system.sources import source_digest
+
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -25,7 +26,8 @@ class CodeCache:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._name = f"{function.__module__.rpartition('.')[2]}.{function.__qualname__}"
-        self._source = Path(inspect.getfile(function)).read_bytes()
+        # Its code also holds the helpers and constants that its module imports.
+        self._source = source_digest(function.__module__)
 
     def load_overload(self, signature: Any, context: Any) -> CompileResult | None:
         context.refresh()
@@ -50,8 +52,9 @@ class CodeCache:
                 unfinished.unlink(missing_ok=True)
 
     def _path(self, signature: Any, codegen: Any) -> Path:
-        build = signature, codegen.magic_tuple(), numba.__version__, llvmlite.__version__, sys.version
-        return _folder() / f"{self._name}-{digest(repr(build).encode() + self._source)}"
+        options = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+        compiler = codegen.magic_tuple(), options, numba.__version__, llvmlite.__version__, sys.version
+        return _folder() / f"{self._name}-{digest(repr((self._source, signature, compiler)).encode())}"
 
 
 def digest(data: bytes) -> str:
@@ -62,9 +65,5 @@ def _checksum(path: Path, code: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + code).digest()
 
 
-@cache
 def _folder() -> Path:
-    # A kernel's code also depends on the tiles and helpers that it calls, and on the size of a block.
-    kernels = Path(__file__).parent
-    sources = b"".join(path.read_bytes() for path in [*sorted(kernels.glob("*.py")), kernels.parent / "batch.py"])
-    return user_cache_path("ovserve") / "kernels" / digest(sources)
+    return user_cache_path("ovserve") / "kernels"
