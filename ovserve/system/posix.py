@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import select
 import signal
 import sys
 from collections.abc import Callable
@@ -111,6 +112,11 @@ def flush(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def pipe_has_room(descriptor: int, size: int) -> bool:
+    """Whether a write of this size is sure not to block. Windows doesn't tell."""
+    return not WINDOWS and size <= select.PIPE_BUF and bool(select.select((), (descriptor,), (), 0)[1])
 
 
 def change_time(descriptor: int, status: os.stat_result) -> int:

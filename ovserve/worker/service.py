@@ -20,13 +20,16 @@ from ovserve.backends.backend import Tensors
 from ovserve.backends.opening import open_backend
 from ovserve.common.events import Event, Prompt, Sampled
 from ovserve.common.status import StepClock
-from ovserve.errors import DamagedError, ModelError, RequestError
+from ovserve.errors import DamagedError, EngineError, ModelError, RequestError
 from ovserve.system.logs import start_logging
 from ovserve.system.posix import trim_heap
 from ovserve.worker import messages
 from ovserve.worker.messages import Abort, Call, Failed, Heartbeat, Loaded, Opened, Refused, Result, Submit, Token
+from ovserve.worker.sender import Sender
 
 HEARTBEAT_SECONDS = 0.25
+# With this many messages unread, of about 200 bytes each, a reply is ended rather than kept in memory.
+_MAX_BACKLOG = 100_000
 # The memory of a request with a message this large is given back after it ends, and then ever less often,
 # since work that had begun may hold it for a while.
 _LARGE_BYTES = 1 << 20
@@ -34,7 +37,7 @@ _LARGE_BYTES = 1 << 20
 
 class Service:
     def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
-        self._incoming, self._outgoing, self._lock = incoming, outgoing, threading.Lock()
+        self._incoming, self._sender = incoming, Sender(outgoing)
         self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._cancels: dict[int, Callable[[], object]] = {}
         self._engine: Any = None
@@ -60,7 +63,7 @@ class Service:
                 trim_heap()
             with suppress(queue.Empty):
                 self._orders.get(timeout=HEARTBEAT_SECONDS)
-        return None
+        return self._sender.flush()
 
     def _load(self) -> Loaded:
         order = self._orders.get()
@@ -117,10 +120,13 @@ class Service:
 
     def _deliver(self, number: int, event: Event) -> None:
         """The server aborts every sequence in the end, finished or not."""
-        if isinstance(event, Sampled):
-            self._send(Token(number, event))
-        else:
-            self._fail(number, event)
+        if not isinstance(event, Sampled):
+            return self._fail(number, event)
+        self._sender.send(Token(number, event))
+        if self._sender.backlog > _MAX_BACKLOG and not event.finish_reason and (cancel := self._forget(number)):
+            cancel()
+            self._fail(number, EngineError("The server fell too far behind the model."))
+        return None
 
     def _answer(self, number: int, future: Future[Tensors]) -> None:
         self._forget(number)
@@ -129,16 +135,15 @@ class Service:
         if error := future.exception():
             self._fail(number, error)
         else:
-            self._send(Result(number, future.result()))
+            self._sender.send(Result(number, future.result()))
 
     def _fail(self, number: int, error: BaseException) -> None:
-        bad_request = isinstance(error, RequestError)
-        self._send(Failed(number, str(error), bad_request, getattr(error, "field", None)))
+        field = error.field if isinstance(error, RequestError) else None
+        self._sender.send(Failed(number, str(error), isinstance(error, RequestError), field))
         # Only a new process is sure to clear a fault, so the main thread looks for one now.
         self._orders.put(None)
 
     def _send(self, message: Struct) -> None:
-        frame = messages.encode(message)
-        with self._lock, suppress(OSError):  # that the server has gone shows on the incoming side
-            self._outgoing.write(frame)
-            self._outgoing.flush()
+        """For the main thread, which waits, so that heartbeats don't pile up and its last words aren't lost."""
+        self._sender.send(message)
+        self._sender.flush()
