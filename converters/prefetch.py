@@ -3,11 +3,12 @@
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ovserve.converters.readahead import awaited
+from ovserve.system.threads import ThreadPool
 
 CONNECTIONS = 8
 _REQUEST_BYTES = 16 << 20
@@ -37,7 +38,7 @@ class _Request:
 class Prefetcher:
     def __init__(self, read: Callable[[str, int, int], bytes], plan: Iterable[list[Span]]) -> None:
         """The plan has each stage's reads in roughly their order. One that is never made keeps its memory."""
-        self._read, self._pool, self._lock = read, ThreadPoolExecutor(CONNECTIONS), threading.Lock()
+        self._read, self._pool, self._lock = read, ThreadPool(CONNECTIONS, "ovserve-fetch"), threading.Lock()
         self._requests_for = defaultdict[Span, deque[_Request]](deque)
         self._unsent = deque(request for spans in plan for window in _windows(spans) for request in self._join(window))
         self._held = 0

@@ -2,9 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import TypeVar
+
+from ovserve.system.threads import ThreadPool
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -14,7 +16,7 @@ SLICE_VALUES = 4 << 20  # bounds the memory of a conversion
 
 def read_ahead(read: Callable[[T], R], items: Iterable[T], at_once: int) -> Iterator[R]:
     """`map`, with a few results on their way at once."""
-    pool, pending = ThreadPoolExecutor(at_once), deque[Future[R]]()
+    pool, pending = ThreadPool(at_once, "ovserve-read"), deque[Future[R]]()
     try:
         for item in items:
             pending.append(pool.submit(read, item))

@@ -1,8 +1,10 @@
 """The Python API."""
 
 import asyncio
+import os
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from contextlib import aclosing, closing
+from functools import cached_property
 from os import PathLike
 from typing import Any, Self, cast
 
@@ -17,6 +19,7 @@ from ovserve.errors import EngineError, ModelError
 from ovserve.repository.repository import Repository
 from ovserve.system import forks
 from ovserve.system.machine import usable_memory
+from ovserve.system.threads import ThreadPool
 
 # A string stands for one message from the user.
 Messages = str | Sequence[Mapping[str, Any]]
@@ -146,7 +149,7 @@ class AsyncLLM(_Handle):
 
     async def close(self) -> None:
         if self._owner.is_here:
-            await asyncio.to_thread(self._close)
+            await asyncio.wrap_future(self._threads.submit(self._close))
 
     async def __aenter__(self) -> Self:
         return self
@@ -154,9 +157,15 @@ class AsyncLLM(_Handle):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    @cached_property
+    def _threads(self) -> ThreadPool:
+        """The event loop's own pool refuses work once the main thread has returned."""
+        return ThreadPool(min(32, (os.cpu_count() or 1) + 4), "ovserve-prompts")
+
     async def _stream(self, prepare: Callable[[], Generation]) -> AsyncGenerator[Delta]:
-        self._check_process()  # the loop's own threads may be gone too
-        async with aclosing((await asyncio.to_thread(prepare)).stream_async()) as deltas:
+        self._check_process()  # the pool's threads may be gone too
+        generation = await asyncio.wrap_future(self._threads.submit(prepare))
+        async with aclosing(generation.stream_async()) as deltas:
             async for delta in deltas:
                 yield delta
                 self._check_process()

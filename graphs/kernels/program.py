@@ -6,7 +6,6 @@ so a slow core or a late thread delays nobody, and one thread alone can do every
 """
 
 import mmap
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 
@@ -18,6 +17,7 @@ from ovserve.graphs.kernels.compiler import Bytes, Kernel, Longs, at, callable_k
 from ovserve.graphs.kernels.emitter import I32, I64, Emitter, Value, emitted
 from ovserve.graphs.kernels.memory import reserve, round_up
 from ovserve.system import posix
+from ovserve.system.threads import ThreadPool
 
 _MAX_ARGUMENTS = 20
 _COUNTER_STRIDE = 16  # two cache lines for each call, one for each of its counters
@@ -30,7 +30,7 @@ class Team:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.helpers = ThreadPoolExecutor(max(threads - 1, 1), "ovserve-kernel")
+        self.helpers = ThreadPool(threads - 1, "ovserve-kernel")
         self.scratch = reserve((threads, _SCRATCH_BYTES), np.uint8)
 
     def widen(self, size: int) -> None:

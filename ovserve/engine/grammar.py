@@ -2,7 +2,6 @@
 
 import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +17,7 @@ from ovserve.engine.grammar_tokenizer import grammar_tokenizer
 from ovserve.engine.guide import GROWTH, Guide, Share
 from ovserve.errors import RequestError
 from ovserve.system import posix
+from ovserve.system.threads import ThreadPool
 
 # For the grammars in use, and for those that are kept in case they are asked for again.
 BUDGET, _KEPT = 2 * LARGEST + (32 << 20), 16 << 20
@@ -40,7 +40,7 @@ class Grammars:
 
     def __init__(self, folder: Path, vocabulary: Vocabulary, clock: StepClock | None = None) -> None:
         self._folder, self._vocabulary, self._clock = folder, vocabulary, clock or StepClock()
-        self._thread, self._lock = ThreadPoolExecutor(1, "ovserve-grammar"), threading.Lock()
+        self._thread, self._lock = ThreadPool(1, "ovserve-grammar"), threading.Lock()
         self._waiting: dict[Guide, None] = {}
         self._shares = WeakValueDictionary[int, Share]()  # by a request's constraint, which its replies have in common
         # The rest belongs to the thread.

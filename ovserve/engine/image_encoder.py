@@ -1,7 +1,7 @@
 """Runs the vision stage on a thread of its own, so that other replies go on meanwhile. It loads on first use."""
 
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import cached_property
 
 import numpy as np
@@ -16,6 +16,7 @@ from ovserve.graphs.runtime import EXACT_PROPERTIES, core, ov
 from ovserve.graphs.vision import STAGE, tower_inputs, tower_operations
 from ovserve.system import posix
 from ovserve.system.mapped_file import MappedFile, lend
+from ovserve.system.threads import ThreadPool
 
 FEATURE_CACHE_BYTES = 128 << 20
 # A larger image has more time in proportion. At the default time for a step, that asks for 4 GFLOP/s.
@@ -30,7 +31,7 @@ class ImageEncoder:
     ) -> None:
         self._stored, self._settings, self._device, self.clock = stored, settings, device, clock or StepClock()
         self._pages: MappedFile | None = None
-        self._thread = ThreadPoolExecutor(1, "ovserve-vision")
+        self._thread = ThreadPool(1, "ovserve-vision")
         self._features = LRUCache[tuple[bytes, int], np.ndarray](FEATURE_CACHE_BYTES, lambda features: features.nbytes)
         self._lock = threading.Lock()
         self.computed = 0  # tokens

@@ -13,7 +13,7 @@ import transformers
 
 import ovserve
 from ovserve.common.config import EngineConfig
-from tests.support.forks import lines_of
+from tests.support.forks import after_main_thread, lines_of
 from tests.support.models import TOY, write_random_model
 from tests.support.server import served
 
@@ -198,3 +198,11 @@ in_child(lambda: encoder.embed(["a"]), lambda: ovserve.Encoder(sys.argv[1], sys.
 print(encoder.embed(["a"]).shape)
 """
     assert lines_of(program, MINILM, root) == ["EngineError True", "ModelError True", "status 0", "(1, 384)"]
+
+
+def test_an_encoder_outlives_the_main_thread(root):
+    program = """
+encoder = ovserve.Encoder(sys.argv[1], sys.argv[2], "CPU")
+work = lambda: print(encoder.embed(["a"]).shape)
+"""
+    assert lines_of(after_main_thread(program), MINILM, root) == ["(1, 384)"]

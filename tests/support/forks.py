@@ -28,3 +28,9 @@ def lines_of(program, *arguments):
     )
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout.splitlines()
+
+
+def after_main_thread(program):
+    """The program's `work` is called in a thread, once the main one has returned."""
+    thread = "threading.Thread(target=lambda: threading.main_thread().join() or work())"
+    return f"{program}\nimport threading\n{thread}.start()"
