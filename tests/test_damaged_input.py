@@ -10,9 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ovserve import ModelError, RequestError
-from ovserve.chat.formats import write_grammar
+from ovserve.chat.formats import FORMATS
 from ovserve.chat.images import ImageReader
 from ovserve.chat.media import read_media
+from ovserve.chat.response_format import write_grammar
 from ovserve.chat.tools import read_tools
 from ovserve.cluster.config import read_cluster
 from ovserve.common.config import EngineConfig
@@ -79,8 +80,8 @@ def read_ir(path):
 
 def read_required_call(path):
     tools = read_tools(parse({"messages": [{}], "tool_choice": "required"} | parse_json(path.read_bytes()), Chat))
-    for form in ("xml", "json"):
-        write_grammar(None, tools, form, lark=True)
+    for chat_format in FORMATS:
+        write_grammar(None, tools, chat_format, lark=True)
 
 
 PARSERS = {

@@ -8,9 +8,10 @@ from dataclasses import replace
 import pytest
 
 import ovserve
+from ovserve.chat.formats.hermes import Hermes
 from ovserve.chat.generation import Generation
-from ovserve.chat.parsing.markup import MarkupParser
 from ovserve.chat.replies import collect
+from ovserve.chat.streaming.markup import MarkupParser
 from ovserve.common.events import Prompt
 from ovserve.common.request import SamplingParams
 from ovserve.repository.verification import verify
@@ -49,7 +50,7 @@ def test_it_thinks_sees_and_drafts(repository, name, cases):
             model.tokenizer,
             [Prompt(case["prompt_ids"], (image,))],
             SamplingParams(temperature=0),
-            lambda: MarkupParser(()),
+            lambda: MarkupParser(Hermes()),
         )
         assert collect(looking.stream()).tokens == case["output_ids"]
 

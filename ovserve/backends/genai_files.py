@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ovserve.chat.formats import read_format
 from ovserve.common.manifest import DETOKENIZER, EXPORTED_MODEL, MANIFEST, TOKENIZER, TextSettings, read_record
 from ovserve.converters.text_only import named
 from ovserve.engine.grammar_tokenizer import grammar_tokenizer
@@ -24,7 +25,7 @@ def write_vocabulary(folder: Path) -> None:
         model.set_rt_info(end, "eos_token_id")
     ov.save_model(model, folder / VOCABULARY / TOKENIZER, compress_to_fp16=False)
     try:
-        tokenizer = grammar_tokenizer(folder, vocabulary)
+        tokenizer = grammar_tokenizer(folder, vocabulary, read_format(folder).markers)
     except RequestError:
         return  # the model can still write free text
     # A token with no bytes is never allowed. It knows only one end token, so others are a byte that only free text has.

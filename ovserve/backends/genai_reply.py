@@ -7,7 +7,6 @@ import json
 import secrets
 from typing import Any
 
-from ovserve.common.constraint import CALL
 from ovserve.common.events import Choice, Prompt, Sampled
 from ovserve.common.request import GREEDY_BELOW, SamplingParams
 from ovserve.engine.rules import Rules
@@ -49,8 +48,9 @@ class GenaiReply:
         if self._constraint and is_held:
             config.structured_output_config = genai.StructuredOutputConfig(grammar=self._constraint.grammar)
         elif self._constraint and not self._format:
-            call = {"begin": CALL, "content": {"type": "grammar", "grammar": self._constraint.grammar}, "end": ""}
-            tags = {"type": "structural_tag", "format": {"type": "triggered_tags", "triggers": [CALL], "tags": [call]}}
+            start = self._constraint.trigger
+            call = {"begin": start, "content": {"type": "grammar", "grammar": self._constraint.grammar}, "end": ""}
+            tags = {"type": "structural_tag", "format": {"type": "triggered_tags", "triggers": [start], "tags": [call]}}
             config.structured_output_config = genai.StructuredOutputConfig(structural_tags_config=json.dumps(tags))
         return config
 

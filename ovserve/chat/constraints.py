@@ -15,12 +15,13 @@ from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from msgspec.structs import astuple
 
-from ovserve.chat.formats import Format, SentFormat, Written, write_grammar
+from ovserve.chat.formats.base import ChatFormat
 from ovserve.chat.grammars import trial
+from ovserve.chat.response_format import ResponseFormat, SentResponseFormat, Written, write_grammar
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.chat.tools import ToolUse
 from ovserve.common import allowance
-from ovserve.common.constraint import CALL, END_THINK, LARGEST, LIMITS, THINK, CallForm, Constraint, reason_in
+from ovserve.common.constraint import LARGEST, LIMITS, Constraint, reason_in
 from ovserve.common.events import TokenEngine
 from ovserve.common.request import parse
 from ovserve.errors import OverloadedError, RequestError
@@ -36,12 +37,12 @@ _WAIT_SECONDS = 20
 
 class _Known(NamedTuple):
     constraint: Constraint
-    starts_with_think: bool  # its format names the tag, and its answer may start with it
+    starts_with_think: bool  # its response format names the start of thinking, and its answer may start with it
 
 
 class Constraints:
-    def __init__(self, tokenizer: Tokenizer, form: CallForm, engine: TokenEngine) -> None:
-        self._tokenizer, self._form, self._engine = tokenizer, form, engine
+    def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat, engine: TokenEngine) -> None:
+        self._tokenizer, self._format, self._engine = tokenizer, chat_format, engine
         self._cache = LRUCache[bytes, _Known](_CACHE_BYTES, lambda kept: 1024 + sys.getsizeof(kept.constraint.grammar))
         self._lock, self._heavy_lock = threading.Lock(), threading.Lock()
 
@@ -49,12 +50,14 @@ class Constraints:
         self, response_format: Any, tools: ToolUse, *, may_think: bool, thinking: bool, salt: str = ""
     ) -> Constraint | None:
         sent = {"response_format": response_format}
-        wanted = None if response_format is None else parse(sent, SentFormat).response_format
+        wanted = None if response_format is None else parse(sent, SentResponseFormat).response_format
         if tools.required or (wanted and wanted.type == "text"):
             wanted = None
         if not (wanted or tools.required or tools.strict):
             return None
-        constraint, starts_with_think = self._remembered(wanted, tools, salt)
+        markers, call_start = self._format.thinking, self._format.call_start
+        answer_start = "".join(markers.answer_starts[:1]) if may_think else ""
+        constraint, starts_with_think = self._remembered(wanted, tools, answer_start, salt)
         allowance.spend(2 * len(constraint.grammar))
         added, encode = self._tokenizer.added, self._tokenizer.encode
         if not may_think or constraint.calls_only or (starts_with_think and not thinking):
@@ -63,10 +66,10 @@ class Constraints:
             constraint,
             salt=salt,
             thinking=thinking,
-            opens=added[THINK],
-            closes=added.get(END_THINK),
-            blank_lines=tuple(tokens[0] for text in ("\n", "\n\n") if len(tokens := encode(text)) == 1),
-            unthinkable=(added[CALL],) if CALL in added else (),
+            opens=added[markers.start],
+            closes=added.get(markers.end),
+            blank_lines=tuple(tokens[0] for text in markers.blank_lines if len(tokens := encode(text)) == 1),
+            unthinkable=(added[call_start],) if call_start in added else (),
         )
 
     @property
@@ -74,9 +77,9 @@ class Constraints:
         """A worker says what it lacks only once it has loaded."""
         return "lark" not in self._engine.lacks
 
-    def _remembered(self, wanted: Format | None, tools: ToolUse, salt: str) -> _Known:
+    def _remembered(self, wanted: ResponseFormat | None, tools: ToolUse, answer_start: str, salt: str) -> _Known:
         held = {name: tools.schemas[name] if tools.required or name in tools.strict else 0 for name in tools.schemas}
-        request = [salt, wanted, held, sorted(tools.strict), tools.required, tools.parallel]
+        request = [salt, answer_start, wanted, held, sorted(tools.strict), tools.required, tools.parallel]
         field = "response_format" if wanted else "tools"
         if len(text := json.dumps(request, default=astuple)) > _LONGEST_REQUEST:
             raise RequestError(
@@ -88,10 +91,11 @@ class Constraints:
                 return known
         with allowance.borrowed(_LIGHT_BYTES), ExitStack() as stack:
             on_heavy = cache(lambda: stack.enter_context(self._heavy()))
-            written = write_grammar(wanted, tools, self._form, lark=self._lark, on_heavy=on_heavy)
-            names_think = wanted is not None and any(
-                THINK in str(s) for s in (wanted.regex, wanted.grammar, wanted.choice)
+            written = write_grammar(
+                wanted, tools, self._format, lark=self._lark, answer_start=answer_start, on_heavy=on_heavy
             )
+            sources = (wanted.regex, wanted.grammar, wanted.choice) if wanted else ()
+            names_think = any(self._format.thinking.start in str(source) for source in sources)
             known = self._checked(written, on_heavy, names_think=names_think)
         with self._lock, suppress(ValueError):  # it is too large to keep
             self._cache[key] = known
@@ -118,21 +122,22 @@ class Constraints:
         if not self._lark:
             error = "it is too large for openvino-genai, which runs this model" * (len(text) > _LONGEST_EBNF)
         elif written.is_foreign or names_think or len(text) > _SHORT or text.count("\n") > _FEW_RULES:
-            error, size, may_start = _try_apart(text, on_heavy)
+            error, size, may_start = _try_apart(text, self._format.thinking.start, on_heavy)
         else:
             matcher = LLMatcher(LLTokenizer("byte"), text, log_level=0, limits=LLParserLimits(**LIMITS))
             matcher.compute_bitmask()
             error = matcher.get_error()
         if error:
             raise RequestError(f"`{field}` can't be enforced: {reason_in(error)}.", field)
-        facts: dict[str, Any] = {"size": size, "field": field, "form": self._form, "tools": written.tools}
-        return _Known(Constraint(text, calls_only=written.calls_only, **facts), names_think and may_start)
+        trigger, markers = self._format.call_start if written.calls_only else "", self._format.markers
+        constraint = Constraint(text, trigger=trigger, markers=markers, size=size, field=field, tools=written.tools)
+        return _Known(constraint, names_think and may_start)
 
 
-def _try_apart(grammar: str, on_heavy: Callable[[], None]) -> tuple[str, int, bool]:
-    """The error if there is one, the memory that it takes, and whether its text may start with the thinking's tag."""
+def _try_apart(grammar: str, prefix: str, on_heavy: Callable[[], None]) -> tuple[str, int, bool]:
+    """The error if there is one, the memory that it takes, and whether its text may start with the prefix."""
     for most, seconds in _TRIALS:
-        order = json.dumps({"grammar": grammar, "limits": LIMITS, "bytes": most, "seconds": seconds, "prefix": THINK})
+        order = json.dumps({"grammar": grammar, "limits": LIMITS, "bytes": most, "seconds": seconds, "prefix": prefix})
         try:
             with allowance.borrowed(_PROCESS_BYTES + most):
                 command = [sys.executable, "-P", trial.__file__]

@@ -10,9 +10,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ovserve.chat.parsing.markup import MarkupParser
-from ovserve.chat.parsing.reply import ReplyParser, TokenRoles
 from ovserve.chat.replies import Delta, Usage
+from ovserve.chat.streaming.markup import MarkupParser
+from ovserve.chat.streaming.reply import ReplyParser, TokenRoles
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.common.events import Cancel, Event, Prompt, TokenEngine
 from ovserve.common.request import SamplingParams
@@ -33,9 +33,10 @@ class Generation:
         prompts: list[Prompt],
         options: SamplingParams,
         markup: Callable[[], MarkupParser],
+        markers: Sequence[str] = (),
         echoes: Sequence[str] = (),
     ) -> None:
-        """Each prompt's replies start with its entry in `echoes`, if there are any."""
+        """`markers` are the chat format's. Each prompt's replies start with its entry in `echoes`, if there are any."""
         for prompt in prompts:
             if not prompt.tokens:
                 raise RequestError("The prompt is empty.", "prompt")
@@ -54,7 +55,7 @@ class Generation:
         self._engine, request = engine, secrets.randbits(63)
         shared = [dataclasses.replace(prompt, request=request) for prompt in prompts]
         self._prompts = [prompt for prompt in shared for _ in range(options.n)]
-        roles = TokenRoles(tokenizer, options)
+        roles = TokenRoles(tokenizer, options, markers)
         self._parsers = [
             ReplyParser(index, tokenizer, markup(), options, roles, echoes[index // options.n] if echoes else "")
             for index in range(self.sequences)

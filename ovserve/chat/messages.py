@@ -1,6 +1,5 @@
 """Messages, in the one shape that every template takes."""
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -47,22 +46,3 @@ def decode_arguments(arguments: str | dict[str, Any] | None) -> dict[str, Any] |
     with suppress(msgspec.DecodeError, RecursionError, RequestError):
         return decode_json(arguments, dict) if arguments and isinstance(arguments, str) else dict(arguments or {})
     return None
-
-
-def with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    """For a template that doesn't write calls as Qwen's do."""
-    written: list[Message] = []
-    if tools:
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = '<tool_call>\n{"name": "NAME", "arguments": {"KEY": "VALUE"}}\n</tool_call>'
-        written.append(Message("system", [f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"]))
-    for message in messages:
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.calls]
-        parts = [*message.parts, *(f"\n<tool_call>\n{call}\n</tool_call>" for call in calls)]
-        role = "user" if message.role == "tool" else message.role
-        parts = ["<tool_response>\n", *parts, "\n</tool_response>"] if message.role == "tool" else parts
-        if written and written[-1].role == role and message.role in ("system", "tool"):
-            written[-1].extend(parts)
-        else:
-            written.append(Message(role, parts, message.reasoning))
-    return written

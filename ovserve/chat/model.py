@@ -12,11 +12,12 @@ from ovserve.chat.constraints import Constraints
 from ovserve.chat.defaults import family_sampling
 from ovserve.chat.generation import Generation
 from ovserve.chat.infill import Infill
-from ovserve.chat.parsing.markup import MarkupParser
 from ovserve.chat.preprocessor import Preprocessor
+from ovserve.chat.streaming.markup import MarkupParser
+from ovserve.chat.thinking import ThinkingTokens
 from ovserve.chat.tools import ToolUse, read_tools
 from ovserve.common.config import EngineConfig
-from ovserve.common.constraint import END_THINK, THINK, Constraint
+from ovserve.common.constraint import Constraint
 from ovserve.common.events import Prompt, Thinking, TokenEngine
 from ovserve.common.manifest import CONFIG, MANIFEST, TextSettings, read_record
 from ovserve.common.request import Chat, Implied, SamplingParams, parse_options
@@ -31,10 +32,10 @@ class LoadedModel:
             text = read_record(folder / MANIFEST, TextSettings)
             self._sampling, self._config = text.sampling, read_record(folder / CONFIG, dict)
             self._preprocessor = Preprocessor(folder, text, self._config, settings, engine)
-            self.tokenizer, template = self._preprocessor.tokenizer, self._preprocessor.template
-            self._constraints = Constraints(self.tokenizer, template.call_form if template else "json", engine)
+            self.tokenizer, self._format = self._preprocessor.tokenizer, self._preprocessor.chat_format
+            self._constraints = Constraints(self.tokenizer, self._format, engine)
             self._infill = Infill(self.tokenizer)
-            self._opens, self._closes = map(self.tokenizer.added.get, (THINK, END_THINK))
+            self._thinking = ThinkingTokens(self.tokenizer, self._format.thinking)
         except BaseException:
             self.close()
             raise
@@ -47,18 +48,17 @@ class LoadedModel:
         if field := next((name for name in ("echo", "suffix") if options.get(name)), None):
             raise RequestError(f"`{field}` is for a plain completion, not for a chat.", field)
         prompt = self._preprocessor.chat(chat, tools := read_tools(chat), salt=str(options.get("cache_salt") or ""))
-        # The template may have begun the thinking, or have begun and ended it. So may a message that is continued.
-        last = (self._last_tag if chat.continue_final_message else self._last_visible)(prompt.tokens)
-        thinking = self._opens is not None and last == self._opens
-        may_think = thinking or (self._opens is not None and last != self._closes and not chat.continue_final_message)
+        thinking, may_think = self._thinking.after(prompt.tokens, continued=bool(chat.continue_final_message))
         parsed = self._options(options, thinking=may_think)
         switches = {"may_think": may_think, "thinking": thinking}
         constraint = self._constraints.write(parsed.response_format, tools, **switches, salt=parsed.cache_salt)
         budget = self._budget(parsed, constraint, begun=thinking) if may_think else None
         prompt = replace(prompt, constraint=constraint, thinking=budget, banned=self._banned(parsed))
         switches["parallel"] = tools.parallel
-        markup = partial(MarkupParser, parsed.stop_strings, tools=tools.schemas, constraint=constraint, **switches)
-        return Generation(self.engine, self.tokenizer, [prompt], parsed, markup)
+        markup = partial(
+            MarkupParser, self._format, parsed.stop_strings, tools=tools.schemas, constraint=constraint, **switches
+        )
+        return Generation(self.engine, self.tokenizer, [prompt], parsed, markup, self._format.markers)
 
     def complete(
         self, prompts: list[str] | list[list[int]], options: Mapping[str, Any], files: Sequence[tuple[str, str]] = ()
@@ -71,7 +71,7 @@ class LoadedModel:
                 raise RequestError("`suffix` needs a prompt that is text, and can't be used with `echo`.", "suffix")
             texts = [self._infill.write(str(prompt), asked.suffix, files, "suffix") for prompt in prompts]
         encoded = [self._preprocessor.text(text, prefix=asked.add_special_tokens) for text in texts]
-        begun = [self._opens is not None and self._last_visible(each.tokens) == self._opens for each in encoded]
+        begun = [self._thinking.after(each.tokens)[0] for each in encoded]
         parsed = self._options(options, thinking=True) if all(begun) else asked
         if asked.suffix is not None:
             parsed = msgspec.structs.replace(parsed, stop_token_ids=parsed.stop_token_ids + self._infill.ends)
@@ -82,8 +82,8 @@ class LoadedModel:
         budgets = [self._budget(parsed, constraint, begun=each) for each in begun]
         echoes = [text if isinstance(text, str) else self.tokenizer.decode(text) for text in texts * parsed.echo]
         ready = [whole(prompt, thinking=budget) for prompt, budget in zip(encoded, budgets, strict=True)]
-        markup = partial(MarkupParser, parsed.stop_strings, constraint=constraint)
-        return Generation(self.engine, self.tokenizer, ready, parsed, markup, echoes)
+        markup = partial(MarkupParser, self._format, parsed.stop_strings, constraint=constraint)
+        return Generation(self.engine, self.tokenizer, ready, parsed, markup, self._format.markers, echoes)
 
     def prompt(self, chat: Chat) -> Prompt:
         """It may be longer than the context."""
@@ -95,19 +95,10 @@ class LoadedModel:
     def close(self) -> None:
         self.engine.close()
 
-    def _last_visible(self, tokens: list[int]) -> int | None:
-        return next((token for token in reversed(tokens) if self.tokenizer.spelling(token).strip()), None)
-
-    def _last_tag(self, tokens: list[int]) -> int | None:
-        return next((token for token in reversed(tokens) if token in (self._opens, self._closes)), None)
-
     def _budget(self, options: SamplingParams, constraint: Constraint | None, *, begun: bool) -> Thinking | None:
         if constraint and not constraint.calls_only and constraint.opens is None:  # all of the reply is its answer
             return None
-        if options.thinking_budget is None or self._opens is None or self._closes is None:
-            return None
-        closing = (*self.tokenizer.encode("\n"), self._closes)
-        return Thinking(options.thinking_budget, begun, self._opens, (self._closes,), closing)
+        return self._thinking.budget(options.thinking_budget, begun=begun)
 
     def _banned(self, options: SamplingParams) -> tuple[tuple[int, ...], ...]:
         """A word is other tokens after a space than at the start of a line."""

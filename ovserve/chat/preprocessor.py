@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ovserve.chat.attachments import Attachments
+from ovserve.chat.formats import read_format
 from ovserve.chat.history import normalise
 from ovserve.chat.images import ImageReader
 from ovserve.chat.messages import Message
@@ -30,7 +31,8 @@ class Preprocessor:
     ) -> None:
         self._engine, self.template = engine, None  # its context is known only once it has loaded
         self.tokenizer = Tokenizer(folder, text.vocabulary)
-        self._boundaries = Boundaries(self.tokenizer)
+        self.chat_format = read_format(folder)
+        self._boundaries = Boundaries(self.tokenizer, self.chat_format)
         if (folder / TEMPLATE).is_file():
             self.template = ChatTemplate((folder / TEMPLATE).read_text(encoding="utf-8"), text.vocabulary)
         self._attachments = Attachments(None, settings, 0)

@@ -2,12 +2,10 @@
 
 from dataclasses import replace
 
-from ovserve.chat.parsing.markup import THINK
+from ovserve.chat.formats.base import ChatFormat
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.common.events import Image
 from ovserve.errors import RequestError
-
-_TURN = "<|im_start|>"
 
 
 def place_images(tokens: list[int], images: list[Image], placeholder: int) -> tuple[list[int], tuple[Image, ...]]:
@@ -23,17 +21,19 @@ def place_images(tokens: list[int], images: list[Image], placeholder: int) -> tu
 
 
 class Boundaries:
-    """Only a model with recurrent state needs them, and those all use ChatML."""
+    """Where a model with recurrent state should save it for the prefix cache."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._turn, self._think = tokenizer.added.get(_TURN), tokenizer.added.get(THINK)
-        self._headers = {role: tokenizer.encode(f"{_TURN}{role}\n") for role in ("user", "assistant")}
+    def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat) -> None:
+        self._think = tokenizer.added.get(chat_format.thinking.start)
+        self._headers = [tokenizer.encode(text) for text in (chat_format.user_header, chat_format.assistant_header)]
+        self._turn_starts = {header[0] for header in self._headers}.intersection(tokenizer.added.values())
 
     def find(self, tokens: list[int]) -> tuple[int, ...]:
-        turns = [place for place, token in enumerate(tokens) if token == self._turn]
+        starts = self._turn_starts
+        turns = [place for place, token in enumerate(tokens) if token in starts]
         users, assistants = (
             [turn + len(header) for turn in turns if tokens[turn : turn + len(header)] == header]
-            for header in self._headers.values()
+            for header in self._headers
         )
         # The template drops the thinking of a whole tool loop as soon as the user speaks again.
         loop = [end for end in assistants if tokens[end : end + 1] == [self._think]]

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
-from ovserve.chat.messages import Message, with_tools_as_text
+from ovserve.chat.formats import detect_format
+from ovserve.chat.messages import Message
 from ovserve.chat.sandbox import SandboxedTemplate
 from ovserve.chat.tokenizer import Literals
-from ovserve.common.constraint import END_THINK, THINK, CallForm
 from ovserve.common.manifest import LITERAL_MARK, Vocabulary
 from ovserve.common.request import Chat
 from ovserve.errors import RequestError
@@ -17,58 +18,57 @@ _RESERVED = ("messages", "tools", "add_generation_prompt")
 _SWITCHES = ("enable_thinking", "thinking")
 _TRUTHS = dict.fromkeys(("true", "1", "enabled"), True) | dict.fromkeys(("false", "0", "disabled"), False)
 _CUTS = re.compile(r"\breplace\b|\bjoin\s*\(.*\bsplit\b|\bsplit\b.*\bjoin\b")
-_OWN_THINKING = re.compile(rf"{THINK}\n{{0,2}}(?:{END_THINK}\n{{0,2}})?\Z")
 
 
 class ChatTemplate:
     def __init__(self, source: str, vocabulary: Vocabulary) -> None:
         self._template = SandboxedTemplate(source, vocabulary.template_variables)
+        self.chat_format = detect_format(source)
         special = [token.text for token in vocabulary.added if token.special]
-        # Tags such as <think> and <tool_response> aren't flagged as special, but they structure a chat too.
+        # The tags of thinking and of tools often aren't flagged as special, but they structure a chat too.
         markup = [token.text for token in vocabulary.added if token.text in source and token.text.strip()]
         # One that takes text out of a message, as SmolLM3's does `/think`, would join what was on both sides.
-        literals = _SplitLiterals if _CUTS.search(source) else Literals
+        literals = partial(_SplitLiterals, markers=self.chat_format.markers) if _CUTS.search(source) else Literals
         self._user_text, self._assistant_text = literals(special + markup), literals(special)
-        self._writes_calls, self._thinks = "<tool_call>" in source, any(t.text == THINK for t in vocabulary.added)
-        self.call_form: CallForm = "xml" if self._writes_calls and "<function=" in source else "json"
+        self._thinking = thinking = self.chat_format.thinking
+        self._thinks = any(token.text == thinking.start for token in vocabulary.added)
+        opening, end = map(re.escape, (thinking.opening, thinking.end))
+        self._empty_thinking = re.compile(rf"{opening}\n{{0,2}}(?:{end}\n{{0,2}})?\Z")
         self._most_effort = "xhigh" if "xhigh" in source else "high"
 
     def render(self, chat: Chat, messages: list[Message], tools: list[dict[str, Any]]) -> str:
         variables = chat.chat_template_kwargs or {}
         if reserved := [name for name in _RESERVED if name in variables]:
             raise RequestError(f"`chat_template_kwargs` can't set `{reserved[0]}`.", "chat_template_kwargs")
-        variables, begun = self._with_thinking(variables, chat.reasoning_effort), ""
+        variables = self._with_thinking(variables, chat.reasoning_effort)
         if chat.continue_final_message:
             *messages, last = messages
-            begun, variables = self._begun(last), variables | dict.fromkeys(_SWITCHES, False)
-        if not self._writes_calls:
-            messages, tools = with_tools_as_text(messages, tools), []
+            if last.role != "assistant" or last.calls:
+                raise RequestError("Only an assistant's text can be continued.", "messages")
+            variables |= dict.fromkeys(_SWITCHES, False)
+        inputs, tools = self.chat_format.template_inputs(messages, tools)
         protected = [
             # Clients send the model's own tags back in its earlier turns.
-            _protect(message.for_template(), self._assistant_text if message.role == "assistant" else self._user_text)
-            for message in messages
+            _protect(message, self._assistant_text if message["role"] == "assistant" else self._user_text)
+            for message in inputs
         ]
         variables = _protect(variables | ({"tools": tools} if tools else {}), self._user_text)
         opens_turn = chat.add_generation_prompt is not False or bool(chat.continue_final_message)
         rendered = self._template.render(variables | {"messages": protected, "add_generation_prompt": opens_turn})
-        if begun.startswith(THINK):  # in place of the template's own
-            rendered = _OWN_THINKING.sub("", rendered)
-        elif chat.continue_final_message and rendered.rstrip().endswith(THINK):  # as a model that always thinks has it
-            rendered += f"\n{END_THINK}\n\n"
-        return rendered + self._assistant_text.protect(begun)
+        return self._continued(rendered, last) if chat.continue_final_message else rendered
 
-    def _begun(self, message: Message) -> str:
-        """The start of a reply, with its thinking, which is left open if no answer follows it."""
-        if message.role != "assistant" or message.calls:
-            raise RequestError("Only an assistant's text can be continued.", "messages")
+    def _continued(self, rendered: str, message: Message) -> str:
+        """Adds the start of a reply, with its thinking, which is left open if no answer follows it."""
+        markers, plain, reasoning = self._thinking, self._assistant_text.protect, message.reasoning or ""
         text: str = message.for_template()["content"]
-        if text.lstrip().startswith(THINK):
-            return text.lstrip()
-        if not (message.reasoning and self._thinks):
-            return text
-        return (
-            f"{THINK}\n{message.reasoning.strip()}\n{END_THINK}\n\n{text}" if text else f"{THINK}\n{message.reasoning}"
-        )
+        if text.lstrip().startswith(markers.opening):
+            begun = markers.opening + plain(text.lstrip().removeprefix(markers.opening))
+        elif self._thinks and (reasoning or markers.answer_starts):
+            rest = plain(reasoning.strip()) + markers.closing + plain(text) if text else plain(reasoning)
+            begun = markers.start + markers.after_start + rest
+        else:  # the template of a model that always thinks has left the thinking open
+            return rendered + markers.closing * rendered.rstrip().endswith(markers.opening) + plain(text)
+        return self._empty_thinking.sub("", rendered) + begun
 
     def _with_thinking(self, given: dict[str, Any], effort: str | None) -> dict[str, Any]:
         """Templates differ in the name of their switch, and clients send whichever they know."""
@@ -89,15 +89,16 @@ class ChatTemplate:
 class _SplitLiterals(Literals):
     """Also marks the first character of a token wherever the rest of one follows it, however far away."""
 
-    def __init__(self, tokens: Collection[str]) -> None:
+    def __init__(self, tokens: Collection[str], markers: Collection[str]) -> None:
         super().__init__(tokens)
         self._tags = [token for token in tokens if not token[0].isalnum()]
+        self._marker = "|".join(map(re.escape, markers))
 
     def protect(self, text: str, *, free: bool = False) -> str:
         text = super().protect(text, free=free)
         for first in {tag[0] for tag in self._tags if _is_spread_over(tag, text)}:
-            # Whole tags that are still unmarked are an assistant's own.
-            text = re.sub(rf"{re.escape(first)}(?!/?(?:think|tool_call)>)", rf"\g<0>{LITERAL_MARK}", text)
+            # Whole markers that are still plain are an assistant's own.
+            text = re.sub(rf"(?!{self._marker}){re.escape(first)}", rf"\g<0>{LITERAL_MARK}", text)
         return text
 
 

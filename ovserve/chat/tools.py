@@ -7,7 +7,6 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ovserve.chat.parsing.arguments import Schemas
-from ovserve.common.constraint import CallForm as CallForm
 from ovserve.common.request import MAX_TOOLS, Chat, parse
 from ovserve.errors import RequestError
 

@@ -2,11 +2,8 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
-# Qwen3.5's and Qwen3-Coder's; and Qwen2's and Qwen3's, which we also teach to a model that has neither.
-CallForm = Literal["xml", "json"]
 LARGEST = 48 << 20  # bytes of one compiled grammar
 # llguidance's own. Its defaults refuse a large enum, many optional properties, and a long string with a pattern.
 LIMITS: dict[str, Any] = {"verbose_errors": False, "initial_lexer_fuel": 5_000_000, "step_lexer_fuel": 500_000}
@@ -23,12 +20,17 @@ class Constraint:
     closes: int | None = None
     blank_lines: tuple[int, ...] = ()
     unthinkable: tuple[int, ...] = ()  # they would end the thinking behind the grammar's back
-    calls_only: bool = False  # the grammar is of what follows each `CALL`, and all other text is free
+    trigger: str = ""  # makes the grammar lazy: it holds what follows each of these, and all other text is free
+    markers: tuple[str, ...] = ()  # the special tokens that the grammar sees as their text
     size: int = 0  # bytes of memory, once it is compiled
     salt: str = ""
     field: str = "response_format"  # of the request, for errors
-    form: CallForm = "json"
     tools: frozenset[str] = frozenset()  # those whose arguments it holds to their schemas
+
+    @property
+    def calls_only(self) -> bool:
+        """The answer is free, and the grammar holds only the tool calls in it."""
+        return bool(self.trigger)
 
 
 def reason_in(error: str) -> str:

@@ -3,7 +3,6 @@
 import threading
 from collections import Counter
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -46,6 +45,7 @@ class Grammars:
         # The rest belongs to the thread.
         self._running: set[Guide] = set()
         self._users, self._used = Counter[_Key](), 0
+        self._tokenizers: dict[tuple[str, ...], LLTokenizer] = {}  # by markers, which are the same for one model
         self._originals: dict[_Key, LLMatcher] = {}
         self._kept = LRUCache[_Key, tuple[LLMatcher, int]](_KEPT, lambda entry: entry[1])
 
@@ -63,11 +63,11 @@ class Grammars:
                 threading.stack_size(usual)
         return guide
 
-    @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        tokenizer = grammar_tokenizer(self._folder, self._vocabulary)
-        posix.trim_heap()
-        return tokenizer
+    def _tokenizer(self, constraint: Constraint) -> LLTokenizer:
+        if (markers := constraint.markers) not in self._tokenizers:
+            self._tokenizers[markers] = grammar_tokenizer(self._folder, self._vocabulary, markers)
+            posix.trim_heap()
+        return self._tokenizers[markers]
 
     def _release(self, guide: Guide) -> None:
         with self._lock:
@@ -106,7 +106,7 @@ class Grammars:
             if guide.ready.set_running_or_notify_cancel():
                 try:
                     with self._clock.step():
-                        guide.start(self._tokenizer, self._original(constraint))
+                        guide.start(self._tokenizer(constraint), self._original(constraint))
                     guide.ready.set_result(None)
                 except Exception as error:
                     guide.ready.set_exception(error)
@@ -133,7 +133,7 @@ class Grammars:
 
     def _compile(self, constraint: Constraint) -> LLMatcher:
         grammar = LLMatcher.grammar_from_lark(constraint.grammar)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(**LIMITS))
+        matcher = LLMatcher(self._tokenizer(constraint), grammar, log_level=0, limits=LLParserLimits(**LIMITS))
         if matcher.is_error():
             field = constraint.field
             raise RequestError(f"`{field}` can't be enforced: {reason_in(matcher.get_error())}.", field)

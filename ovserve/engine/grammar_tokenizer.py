@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from ovserve.common.constraint import CALL, END_CALL, END_THINK, THINK
 from ovserve.common.manifest import TOKENIZER_JSON, Vocabulary
 from ovserve.errors import RequestError
 
@@ -43,7 +42,7 @@ class _Tokens:
         return self._added.get(token) or (text if has_text else _SPECIAL + unused)
 
 
-def grammar_tokenizer(folder: Path, vocabulary: Vocabulary) -> LLTokenizer:
+def grammar_tokenizer(folder: Path, vocabulary: Vocabulary, markers: tuple[str, ...]) -> LLTokenizer:
     """llguidance takes any added token in angle brackets for a control token, but those that a reply shows are text."""
     definition = (folder / TOKENIZER_JSON).read_text(encoding="utf-8").lstrip()
     ends = vocabulary.end_tokens or None
@@ -54,7 +53,7 @@ def grammar_tokenizer(folder: Path, vocabulary: Vocabulary) -> LLTokenizer:
     shown = {
         token.text.encode(): token.id
         for token in vocabulary.added
-        if (not token.special or token.text in (THINK, END_THINK, CALL, END_CALL)) and token.id not in plain.eos_tokens
+        if (not token.special or token.text in markers) and token.id not in plain.eos_tokens
     }
     added = {token.id: _SPECIAL + token.text.encode() for token in vocabulary.added}
     added |= {token: text for text, token in shown.items()}

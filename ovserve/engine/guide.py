@@ -9,15 +9,14 @@ import numpy as np
 import psutil
 from llguidance import LLMatcher, LLTokenizer
 
-from ovserve.common.constraint import CALL, Constraint, reason_in
+from ovserve.common.constraint import Constraint, reason_in
 from ovserve.errors import RequestError
 from ovserve.system import posix
 
 # A matcher learns states as it goes. Past this, it is replaced by one that knows only those on the reply's own path.
 GROWTH, _GROWTH_FOR_A_TOKEN = 2 << 20, 256
-# Every reply in a step waits for each mask. An ordinary one takes up to 4 ms with Qwen's vocabulary.
+# Every reply in a step waits for each mask. An ordinary one takes up to 4 ms with a vocabulary of 250,000.
 _MASK_SECONDS, _SPARE_SECONDS = 0.02, 1.0
-_TRIGGER = CALL.encode()
 
 
 @dataclass
@@ -38,7 +37,7 @@ class Guide:
         # Tokens that the grammar doesn't see: one that starts the thinking, and the blank line after it.
         self._free: tuple[int, ...] = () if constraint.thinking or constraint.opens is None else (constraint.opens,)
         self._unthinkable = [*end_tokens, *constraint.unthinkable]
-        self._tail, self._consumed = b"", list[int]()
+        self._trigger, self._tail, self._consumed = constraint.trigger.encode(), b"", list[int]()
         self._grown, self._process = 0, psutil.Process()
 
     def start(self, tokenizer: LLTokenizer, original: LLMatcher) -> None:
@@ -91,15 +90,15 @@ class Guide:
             self._matcher.consume_token(token)
 
     def _watch(self, token: int) -> None:
-        """Text is free up to the tag that opens a call, however that is spelled, and again once the grammar is met."""
+        """Text is free up to the trigger, however that is spelled, and again once the grammar is met."""
         text = self._tail + self._tokenizer.decode_bytes([token]) * (not self._tokenizer.is_special_token(token))
-        self._tail = text[1 - len(_TRIGGER) :]
+        self._tail = text[max(0, len(text) + 1 - len(self._trigger)) :]
         if self._holding:
             self._hold([token])
-        if not self._holding and _TRIGGER in text:
+        if not self._holding and self._trigger in text:
             self._matcher.rollback(len(self._consumed))
             self._consumed = []
-            self._hold(self._tokenizer.tokenize_bytes(text.rpartition(_TRIGGER)[2]))
+            self._hold(self._tokenizer.tokenize_bytes(text.rpartition(self._trigger)[2]))
 
     def _hold(self, tokens: list[int]) -> None:
         """A token that was forced, as at the end of a thinking budget, may break the call off."""

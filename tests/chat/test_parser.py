@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ovserve.chat.parsing.markup import MarkupParser
-from ovserve.chat.parsing.reply import ReplyParser, TokenRoles
-from ovserve.chat.parsing.stops import StopFilter
+from ovserve.chat.streaming.markup import MarkupParser
+from ovserve.chat.streaming.reply import ReplyParser, TokenRoles
+from ovserve.chat.streaming.stops import StopFilter
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.common.constraint import Constraint
 from ovserve.common.events import Choice, Sampled
 from ovserve.common.request import SamplingParams
 from tests.support import grammars
-from tests.support.grammars import xml
+from tests.support.grammars import CHAT_FORMATS, xml
 
 SCHEMA = {
     "$defs": {"count": {"type": "integer"}, "loop": {"$ref": "#/$defs/loop"}},
@@ -82,6 +82,7 @@ def both_ways(text, **options):
         ("list", '[{"a": "say "hi", twice", "b": 1}', [{"a": 'say "hi", twice', "b": 1}]),
         ("list", '```json\n["a"\n"b"]\n```', ["a", "b"]),
         ("list", '"[1, 2]"', [1, 2]),
+        ("list", '["a"</function> b', '["a"</function> b'),
         ("list", "[see below]", "[see below]"),
         ("list", "[1] and more", "[1] and more"),
         ("rows", "[{'n': '5', 'id': 7}]", [{"n": 5, "id": "7"}]),
@@ -201,11 +202,10 @@ def test_a_file_may_be_about_the_tags(text, rest):
 )
 @pytest.mark.parametrize("forced", [False, True])
 def test_no_markup_is_left_wherever_max_tokens_cuts_a_call(call, forced):
-    constraint = (
-        Constraint("", form="xml" if "<function" in call else "json", tools=frozenset(TOOLS)) if forced else None
-    )
+    constraint = Constraint("", tools=frozenset(TOOLS)) if forced else None
+    chat_format = CHAT_FORMATS["xml" if "<function" in call else "json"]
     for end in range(1 if forced else len("<tool_call>"), len(call)):
-        _, answer, calls = parse(list(call[:end]), "length", constraint=constraint)
+        _, answer, calls = parse(list(call[:end]), "length", constraint=constraint, chat_format=chat_format)
         assert not answer and all(name == "f" for name, _ in calls), call[:end]
 
 
@@ -218,9 +218,9 @@ def test_no_markup_is_left_wherever_max_tokens_cuts_a_call(call, forced):
     ],
 )
 def test_a_strict_tools_call_that_the_grammar_missed_is_made_only_if_it_fits(template, count, is_made):
-    constraint = Constraint("", calls_only=True, form="xml", tools=frozenset("f"))
+    constraint = Constraint("", trigger="<tool_call>", tools=frozenset("f"))
     expected = ("", "", [("f", {"count": 1})]) if is_made else ("", template % count, [])
-    assert both_ways(template % count, constraint=constraint) == expected
+    assert both_ways(template % count, constraint=constraint, chat_format=CHAT_FORMATS["xml"]) == expected
 
 
 def test_under_a_format_only_the_tags_own_tokens_set_the_thinking_apart():
@@ -326,5 +326,6 @@ def test_stops_dont_depend_on_the_pieces(pieces, stops):
 
 def test_split_characters_are_joined_and_nothing_else_is_held(toy):
     tokenizer, text = Tokenizer(toy.folder, toy.manifest.vocabulary), "\n  𠜎 👩‍🔬 \ufffd"
-    parser = ReplyParser(0, tokenizer, MarkupParser(()), SamplingParams(), TokenRoles(tokenizer, SamplingParams()), "")
+    markup = MarkupParser(CHAT_FORMATS["json"])
+    parser = ReplyParser(0, tokenizer, markup, SamplingParams(), TokenRoles(tokenizer, SamplingParams()), "")
     assert "".join(parser.feed(Sampled(Choice(token), None), []).text for token in tokenizer.encode(text)) == text

@@ -1,5 +1,6 @@
 import pytest
 
+from ovserve.chat.formats.generic import Generic
 from ovserve.chat.history import normalise, note
 from ovserve.chat.template import ChatTemplate
 from ovserve.chat.tokenizer import Tokenizer
@@ -243,7 +244,7 @@ def test_a_template_without_tools_is_told_of_them_in_text(tokenizer):
     template = ChatTemplate("{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}", tokenizer.vocabulary)
     history = [said("system", "Be brief."), *user("a"), said("assistant", "", tool_calls=calls("f")), said("tool", "1")]
     text = render(template, history, tools=[{"function": {"name": "f"}}])
-    assert (text.count("[system]"), '{"name": "f"}' in text, template.call_form) == (1, True, "json")
+    assert (text.count("[system]"), '{"name": "f"}' in text, type(template.chat_format)) == (1, True, Generic)
     assert text.endswith('{"name": "f", "arguments": {}}\n</tool_call>[user]<tool_response>\n1\n</tool_response>')
 
 

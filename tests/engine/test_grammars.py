@@ -10,6 +10,7 @@ from msgspec.structs import replace as replace_field
 
 from ovserve import RequestError
 from ovserve.chat.constraints import Constraints
+from ovserve.chat.formats.hermes import Hermes
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.chat.tools import ToolUse
 from ovserve.common.constraint import LARGEST, Constraint
@@ -77,14 +78,15 @@ def test_a_grammar_that_is_too_slow_fails_its_own_request(grammars, monkeypatch)
 
 
 def test_a_grammar_sees_the_text_that_a_reply_shows_for_each_token(toy, tokenizer):
-    seen = grammar_tokenizer(toy.folder, replace_field(toy.manifest.vocabulary, size=tokenizer.vocabulary.size + 1))
+    padded = replace_field(toy.manifest.vocabulary, size=tokenizer.vocabulary.size + 1)
+    seen = grammar_tokenizer(toy.folder, padded, Hermes().markers)
     texts = [b"" if seen.is_special_token(token) else seen.decode_bytes([token]) for token in range(seen.vocab_size)]
     shown = [tokenizer.token_bytes(token).replace(b"\xff", b"") for token in range(tokenizer.vocabulary.size)]
     assert texts == [*shown, b""]
 
 
 def test_text_and_thinking_have_no_mask(grammars, tokenizer):
-    write = Constraints(tokenizer, "json", SimpleNamespace(lacks=frozenset())).write
+    write = Constraints(tokenizer, Hermes(), SimpleNamespace(lacks=frozenset())).write
     assert write(None, ToolUse([], {"f": {"type": "thing"}}), may_think=True, thinking=False) is None
     thinker = ready(grammars, write({"type": "json_object"}, ToolUse(), may_think=True, thinking=True))
     assert thinker.allowed() is None and set(tokenizer.vocabulary.end_tokens) < set(thinker.banned)

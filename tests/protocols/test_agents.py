@@ -10,8 +10,9 @@ import ollama
 import openai
 import pytest
 
+from ovserve.chat.formats.hermes import Hermes
 from ovserve.chat.generation import Generation
-from ovserve.chat.parsing.markup import MarkupParser
+from ovserve.chat.streaming.markup import MarkupParser
 from ovserve.common.events import Prompt
 from ovserve.common.request import SamplingParams
 from tests.support.hub import Hub
@@ -193,7 +194,11 @@ def test_a_server_is_never_silent_while_a_prompt_is_read(llm, monkeypatch):
     monkeypatch.setattr("ovserve.chat.generation._SILENCE_SECONDS", 0.001)
     model = llm._model
     generation = Generation(
-        model.engine, model.tokenizer, [Prompt([7] * 2000)], SamplingParams(max_tokens=1), lambda: MarkupParser(())
+        model.engine,
+        model.tokenizer,
+        [Prompt([7] * 2000)],
+        SamplingParams(max_tokens=1),
+        lambda: MarkupParser(Hermes()),
     )
 
     async def read():

@@ -5,13 +5,16 @@ import json
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from ovserve.chat.formats import Format, write_grammar
-from ovserve.chat.parsing.markup import MarkupParser
+from ovserve.chat.formats.hermes import Hermes
+from ovserve.chat.formats.qwen3_coder import Qwen3Coder
 from ovserve.chat.replies import Delta, join_calls
+from ovserve.chat.response_format import ResponseFormat, write_grammar
+from ovserve.chat.streaming.markup import MarkupParser
 from ovserve.chat.tools import ToolUse
 from ovserve.common.constraint import LIMITS, Constraint
 
-FORMS = ("answer", "xml", "json")
+CHAT_FORMATS = {"answer": Hermes(), "xml": Qwen3Coder(), "json": Hermes()}
+FORMS = tuple(CHAT_FORMATS)
 _BYTES = LLTokenizer("byte")
 _CLOSERS = np.frombuffer(b'"]}<,\n', np.uint8)
 # Texts that a walk must have to get on, or that may mislead the parser, and that would never come by chance.
@@ -36,8 +39,8 @@ def xml(name="f", /, **arguments):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
-def parse(pieces, finish="stop", stops=(), **options):
-    parser, deltas = MarkupParser(stops, **options), []
+def parse(pieces, finish="stop", stops=(), chat_format=CHAT_FORMATS["json"], **options):
+    parser, deltas = MarkupParser(chat_format, stops, **options), []
     for index, piece in enumerate([*pieces, ""]):
         deltas.append(Delta(0, finish_reason=finish if index == len(pieces) else None))
         parser.feed(piece, deltas[-1])
@@ -48,11 +51,11 @@ def parse(pieces, finish="stop", stops=(), **options):
 class Enforced:
     def __init__(self, schema, form, *, strict=False):
         self.form, self.tools = form, {} if form == "answer" else {"f": schema}
-        wanted = None if self.tools else Format("json_schema", schema=schema, strict=strict)
+        wanted = None if self.tools else ResponseFormat("json_schema", schema=schema, strict=strict)
         use = ToolUse([], self.tools, bool(self.tools), False, frozenset(self.tools if strict else ()))
-        written = write_grammar(wanted, use, "xml" if form == "xml" else "json", lark=True)
+        written = write_grammar(wanted, use, CHAT_FORMATS[form], lark=True)
         self.passed, self.matcher = written.passed, matcher_of(written.text)
-        self.constraint = Constraint(written.text, form="xml" if form == "xml" else "json", tools=written.tools)
+        self.constraint = Constraint(written.text, tools=written.tools)
 
     def spell(self, value):
         text = json.dumps(value, ensure_ascii=False)
@@ -65,7 +68,9 @@ class Enforced:
 
     def read(self, text):
         """What a client is given."""
-        _, answer, calls = parse([text], tools=self.tools, constraint=self.constraint)
+        _, answer, calls = parse(
+            [text], tools=self.tools, constraint=self.constraint, chat_format=CHAT_FORMATS[self.form]
+        )
         if self.tools:
             ((_, arguments),) = calls
             assert not answer

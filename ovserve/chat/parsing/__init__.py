@@ -1,1 +1,1 @@
-"""Reads a reply as it is generated: thinking, answer and tool calls."""
+"""What chat formats parse tool calls with: an incremental reader, JSON repair, and the types of arguments."""

@@ -42,6 +42,12 @@ class Reader:
     def put_back(self, text: str) -> None:
         self.text = text + self.text
 
+    def drop_if_cut(self, is_at_end: bool) -> bool:
+        """Drops the rest, if it is the start of some markup that `max_tokens` has cut off."""
+        if is_dropped := self.cut and is_at_end:
+            self.text = ""
+        return is_dropped
+
     def ahead(self, count: int) -> Reading[str]:
         """The next characters, unread. There are fewer only at the end."""
         while len(self.text) < count and not self.ended:

@@ -19,6 +19,9 @@ _CODE = re.compile(r"u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|u(?![dD][89a-fA-F])[0-
 _NUMBER, _PADDED = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?", re.ASCII), re.compile(r"\+?\d{1,99}", re.ASCII)
 _WORD_ENDS, _DEEPEST = (*",]})<\n",), 100
 
+# The markers that may follow a value. Where one follows a quote, that quote ends its string.
+Closers = tuple[str, ...]
+
 
 def dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
@@ -30,8 +33,8 @@ class JsonRepair:
     JSON that is valid and of the wanted types keeps its value.
     """
 
-    def __init__(self, reader: Reader, emit: Callable[[str], object]) -> None:
-        self._reader, self._emit = reader, emit
+    def __init__(self, reader: Reader, emit: Callable[[str], object], closers: Closers = ()) -> None:
+        self._reader, self._emit, self._closers = reader, emit, closers
         self.closed = True  # no closing quote or bracket was missing
         self.guessed = False  # something was skipped, or a bare word was taken for a string
 
@@ -47,7 +50,7 @@ class JsonRepair:
         elif first in _QUOTES:
             pieces: list[str] = []
             closed = yield from self._string(pieces.append, in_object=in_object)
-            self._close(dumps(typed("".join(pieces), wanted)), closed)
+            self._close(dumps(typed("".join(pieces), wanted, self._closers)), closed)
         else:
             word = yield from self._word()
             value = _WORDS.get(word.lower(), word)
@@ -74,7 +77,7 @@ class JsonRepair:
     def _container(self, wanted: Wanted, depth: int) -> Reading[None]:
         reader, emit, count = self._reader, self._emit, 0
         closer = _CLOSERS[reader.take(1)]
-        # Qwen2.5's template shows a call in doubled braces.
+        # Some templates show a call in doubled braces.
         doubled = closer == "}" and (yield from reader.skip("{"))
         emit("{" if closer == "}" else "[")
         while True:
@@ -145,8 +148,8 @@ class JsonRepair:
             ends = (yield from reader.ahead(1)) in ("", *_QUOTES, *"}<") or (yield from self._is_bare_key())
         elif following == ")":
             ends = not in_object
-        elif following == "<":
-            ends = bool((yield from reader.peek("</tool_call>", "</function>")))
+        elif not ends:
+            ends = bool((yield from reader.peek(*self._closers)))
         reader.put_back(read)
         return ends
 
@@ -157,12 +160,12 @@ class JsonRepair:
         return length > 1 and text.endswith(":")
 
 
-def repaired(text: str, wanted: Wanted = ANY, *, whole: bool = False) -> Any:
+def repaired(text: str, wanted: Wanted = ANY, closers: Closers = (), *, whole: bool = False) -> Any:
     """The array or object that the text is, or None. Unless it must be `whole`, its last closers may be missing."""
     reader, pieces = Reader(text.strip(), ended=True), list[str]()
     if not reader.text.startswith(tuple(_CLOSERS)):
         return None
-    repair = JsonRepair(reader, pieces.append)
+    repair = JsonRepair(reader, pieces.append, closers)
     next(repair.value(wanted), None)
     if repair.guessed or reader.text.strip("}]) \t\r\n") or (whole and not repair.closed):
         return None
@@ -176,20 +179,20 @@ def decoded(text: str, otherwise: Any = None) -> Any:
         return otherwise
 
 
-def typed(text: str, wanted: Wanted, *, exact: bool = False) -> Any:
+def typed(text: str, wanted: Wanted, closers: Closers = (), *, exact: bool = False) -> Any:
     """What fits none of the wanted types stays text, for the tool to refuse. What is `exact` needs no repair."""
     word, kinds = text.strip(), wanted.kinds
     if "string" not in kinds and word.startswith("```") and word.endswith("```"):
         word = word[3:-3].removeprefix("json").strip()
     is_word = word in ("True", "False", "None") or ("string" not in kinds and word.lower() in _WORDS)
     value: Any = _WORDS[word.lower()] if is_word else decoded(word, text)
-    if wanted.meant & {"array", "object"} and not exact and (container := repaired(word, wanted)) is not None:
+    if wanted.meant & {"array", "object"} and not exact and (container := repaired(word, wanted, closers)) is not None:
         value = container
     if isinstance(value, str):
         if "string" in kinds:
             return text
         if value is not text:  # as in "5"
-            return typed(value, wanted)
+            return typed(value, wanted, closers)
         return int(word) if kinds & NUMBERS and _PADDED.fullmatch(word) else text
     if kind_of(value) == "integer" and "fraction" not in kinds and "integer" in kinds:
         return int(value)

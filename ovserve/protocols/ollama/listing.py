@@ -4,6 +4,7 @@ import hashlib
 import time
 from contextlib import suppress
 
+from ovserve.chat.formats import detect_format
 from ovserve.common.manifest import CONFIG, MANIFEST
 from ovserve.converters.source import FolderSource
 from ovserve.converters.tasks import read_task
@@ -43,7 +44,8 @@ def show(candidate: Candidate, context_length: int | None) -> Json:
         source = FolderSource(files)
         template, task = read_template(source) or "", candidate.settings.task or read_task(source)
         sees = source.has("vision.xml" if source.has(MANIFEST) else "openvino_vision_embeddings_pos_model.xml")
-        able = {"completion": True, "tools": template, "thinking": "<think>" in template, "vision": sees}
+        thinks = detect_format(template).thinking.start in template
+        able = {"completion": True, "tools": template, "thinking": thinks, "vision": sees}
         capabilities = (
             [name for name in able if able[name]] if task == "generation" else ["embedding"] * (task == "embeddings")
         )

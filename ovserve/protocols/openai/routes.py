@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator
 
 from aiohttp import web
 
-from ovserve.chat.formats import SentFormat
 from ovserve.chat.history import SentMessages
+from ovserve.chat.response_format import SentResponseFormat
 from ovserve.chat.tools import SentTools
 from ovserve.common.request import Chat, SamplingParams
 from ovserve.common.sampling import Sampling
@@ -82,13 +82,20 @@ class OpenAiAdapter:
         return json_response(await encoders.rerank(self._host, await read_json(request)))
 
     @described(
-        "Answer a chat", Envelope, SamplingParams, Chat, SentMessages, SentTools, SentFormat, requests.ChatFields
+        "Answer a chat",
+        Envelope,
+        SamplingParams,
+        Chat,
+        SentMessages,
+        SentTools,
+        SentResponseFormat,
+        requests.ChatFields,
     )
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         envelope, chat, options = await read_as(request, requests.read_chat)
         return await self._respond(request, envelope, lambda model: model.chat(chat, options), ChatChoices)
 
-    @described("Continue prompts", Envelope, requests.CompletionFields, SamplingParams, SentFormat)
+    @described("Continue prompts", Envelope, requests.CompletionFields, SamplingParams, SentResponseFormat)
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         envelope, prompts, options = await read_as(request, requests.read_completion)
         return await self._respond(request, envelope, lambda model: model.complete(prompts, options), CompletionChoices)

@@ -9,7 +9,8 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import is_lark_syntax
 from msgspec import Meta, Struct
 
-from ovserve.chat.grammars import calls, notations
+from ovserve.chat.formats.base import ChatFormat
+from ovserve.chat.grammars import notations
 from ovserve.chat.grammars.effort import Effort, TooComplex
 from ovserve.chat.grammars.expressions import (
     ANY_TEXT,
@@ -34,7 +35,6 @@ from ovserve.chat.grammars.patterns import PatternError, read_pattern, steps_to_
 from ovserve.chat.grammars.schemas import Schema
 from ovserve.chat.grammars.values import Grammar, Values
 from ovserve.chat.tools import ToolUse
-from ovserve.common.constraint import CALL, CallForm
 from ovserve.errors import RequestError
 
 _STEPS, _LONGEST_SOURCE = 3_000_000, 1 << 20
@@ -46,7 +46,7 @@ class _JsonSchema(Struct):
     strict: bool | None = None
 
 
-class Format(Struct):
+class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema", "regex", "choice", "grammar"]
     json_schema: _JsonSchema | None = None
     schema: dict[str, Any] | bool | None = None
@@ -56,8 +56,8 @@ class Format(Struct):
     grammar: _Source | None = None
 
 
-class SentFormat(Struct):
-    response_format: Format | None = None
+class SentResponseFormat(Struct):
+    response_format: ResponseFormat | None = None
 
 
 @dataclass(frozen=True)
@@ -71,16 +71,24 @@ class Written:
 
 
 def write_grammar(
-    wanted: Format | None, tools: ToolUse, form: CallForm, *, lark: bool, on_heavy: Callable[[], None] = lambda: None
+    wanted: ResponseFormat | None,
+    tools: ToolUse,
+    chat_format: ChatFormat,
+    *,
+    lark: bool,
+    answer_start: str = "",
+    on_heavy: Callable[[], None] = lambda: None,
 ) -> Written:
-    """With no format and no call required, it is a grammar for what follows each `<tool_call>`."""
-    writer = _Writer(tools, form, Grammar(Effort(_STEPS, on_heavy), intersects=lark))
+    """With no response format and no call required, it is a lazy grammar, of what follows each start of a call."""
+    writer = _Writer(tools, chat_format, Grammar(Effort(_STEPS, on_heavy), intersects=lark))
     field = "tool_choice" if tools.required else "response_format" if wanted else "tools"
     with _explained(field):
         if tools.required:
             start = writer.calls()
+        elif wanted:
+            start = choice([sequence(lexeme(answer_start), writer.answer(wanted)), writer.calls()])
         else:
-            start = choice([writer.answer(wanted), writer.calls()]) if wanted else writer.strict_calls()
+            start = writer.strict_calls()
         text = notations.write(start, writer.grammar)
     return Written(text, field, field == "tools", writer.held, writer.is_foreign, tuple(writer.passed))
 
@@ -99,12 +107,12 @@ def _explained(field: str) -> Iterator[None]:
 
 
 class _Writer:
-    def __init__(self, tools: ToolUse, form: CallForm, grammar: Grammar) -> None:
-        self._tools, self._form, self._lark = tools, form, grammar.intersects
+    def __init__(self, tools: ToolUse, chat_format: ChatFormat, grammar: Grammar) -> None:
+        self._tools, self._format, self._lark = tools, chat_format, grammar.intersects
         self.grammar, self.is_foreign, self.passed = grammar, False, list[str]()
         self.held = frozenset(tools.schemas) if tools.required else tools.strict
 
-    def answer(self, wanted: Format) -> Expression:
+    def answer(self, wanted: ResponseFormat) -> Expression:
         if wanted.type in ("json_object", "json_schema"):
             return self._json(wanted)
         if (source := getattr(wanted, wanted.type)) is None:
@@ -119,7 +127,7 @@ class _Writer:
             raise RequestError(f"No text matches the {wanted.type} in `response_format`.", "response_format")
         if self._tools.schemas and isinstance(found, Lexeme):
             # What starts as a call is read as one.
-            heads = choice(Text(CALL + calls.head(self._form, name)) for name in self._tools.schemas)
+            heads = choice(Text(self._format.call_head(name)) for name in self._tools.schemas)
             with suppress(Unenforceable):
                 narrower = without(found.item, sequence(heads, ANY_TEXT))
                 return lexeme(narrower if self._lark else self.grammar.writable(narrower))
@@ -141,7 +149,7 @@ class _Writer:
             raise RequestError("openvino-genai, which runs this model, takes GBNF and not Lark.", "response_format")
         return self.grammar.rule(Lark(f"%lark {{\n{source}\n}}"))
 
-    def _json(self, wanted: Format) -> Expression:
+    def _json(self, wanted: ResponseFormat) -> Expression:
         source = wanted.json_schema.schema if wanted.json_schema else wanted.schema
         if source is None and wanted.type != "json_object":
             raise RequestError("`response_format` lacks its `json_schema`.", "response_format")
@@ -153,32 +161,25 @@ class _Writer:
 
     def calls(self) -> Expression:
         """The whole reply. After the name of a tool that isn't held, all is as free as it is with no grammar."""
-        heads = {name: CALL + calls.head(self._form, name) for name in self._tools.schemas}
+        heads = {name: self._format.call_head(name) for name in self._tools.schemas}
         held = choice(sequence(lexeme(heads[name]), self._arguments(name)) for name in heads if name in self.held)
         free = lexeme(choice(Text(heads[name]) for name in heads if name not in self.held), ANY_TEXT)
-        if not self._tools.parallel:
+        if not self._tools.parallel or (separator := self._format.call_separator) is None:
             return choice([held, free])
-        earlier = repeat(sequence(call := self.grammar.rule(held), lexeme("\n")))
+        earlier = repeat(sequence(call := self.grammar.rule(held), lexeme(separator)))
         return sequence(earlier, choice([call, free]))
 
     def strict_calls(self) -> Expression:
-        closer, strict = (
-            ">" if self._form == "xml" else '"',
-            [name for name in self._tools.schemas if name in self.held],
-        )
-        held = (
-            sequence(lexeme(calls.free_head(self._form, Text(name + closer))), self._arguments(name)) for name in strict
-        )
+        strict = [name for name in self._tools.schemas if name in self.held]
+        held = (sequence(lexeme(self._format.lazy_head(name)), self._arguments(name)) for name in strict)
         # A token may run on past the end. openvino-genai sees to that itself.
         rest = ANY_TEXT if self._lark else EMPTY
-        return choice(
-            [sequence(choice(held), optional(lexeme(rest))), lexeme(calls.anything_else(self._form, strict), rest)]
-        )
+        return choice([sequence(choice(held), optional(lexeme(rest))), lexeme(self._format.other_heads(strict), rest)])
 
     def _arguments(self, name: str) -> Expression:
         with _explained("tools"):
             schema = self.grammar.schema(self._tools.schemas[name])
-            found = calls.arguments(self._form, schema, self.grammar, doubled=not self._tools.required)
+            found = self.grammar.rule(self._format.call_tail(schema, self.grammar, forced=self._tools.required))
         return self._checked(
             found, schema, f"The schema of the tool '{name}'", "tools", strict=name in self._tools.strict
         )

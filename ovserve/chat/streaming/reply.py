@@ -1,11 +1,11 @@
 """Turns one reply's tokens into deltas."""
 
 import codecs
+from collections.abc import Iterable
 
-from ovserve.chat.parsing.markup import MarkupParser
 from ovserve.chat.replies import Delta, Logprob
+from ovserve.chat.streaming.markup import MarkupParser
 from ovserve.chat.tokenizer import Tokenizer
-from ovserve.common.constraint import CALL, END_CALL, END_THINK, THINK
 from ovserve.common.events import Choice, Sampled
 from ovserve.common.request import SamplingParams
 
@@ -13,13 +13,13 @@ from ovserve.common.request import SamplingParams
 class TokenRoles:
     """What added tokens mean in the replies to one request."""
 
-    def __init__(self, tokenizer: Tokenizer, options: SamplingParams) -> None:
+    def __init__(self, tokenizer: Tokenizer, options: SamplingParams, markers: Iterable[str] = ()) -> None:
         added, stops = tokenizer.added, options.stop_strings
         # A stop string that is a tag must end the reply even where the tag is markup, and never reaches the answer.
         self.stop_strings = {added[stop]: stop for stop in stops if stop in added}
         self.stop_ids = frozenset(options.stop_token_ids)
-        # A special token has no text, but some tokenizers flag these tags as special, and a stop may spell one.
-        self.spelled = {added[tag] for tag in (THINK, END_THINK, CALL, END_CALL) if tag in added}
+        # A special token has no text, but some tokenizers flag a format's markers as special, and a stop may spell one.
+        self.spelled = {added[marker] for marker in markers if marker in added}
         if stops or not options.skip_special_tokens:
             wanted = "\0".join(stops)
             self.spelled |= {id for text, id in added.items() if text in wanted or not options.skip_special_tokens}

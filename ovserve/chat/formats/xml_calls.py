@@ -1,19 +1,20 @@
-"""The body of a call in Qwen3.5's form: `<function=NAME>`, then `<parameter=KEY>VALUE</parameter>` for each argument.
+"""Parses Qwen3-Coder's form of a call: `<function=NAME>`, then `<parameter=KEY>VALUE</parameter>` for each argument.
 
 It only looks like XML. Values are raw text, and models leave closing tags out, repeat them and misspell them.
 """
 
 import re
-from collections.abc import Callable
 from typing import Any
 
-from ovserve.chat.grammars.calls import END_FUNCTION, END_PARAMETER, END_VALUE, FUNCTION, PARAMETER
 from ovserve.chat.parsing.arguments import Wanted
+from ovserve.chat.parsing.calls import CallSink, Emit
 from ovserve.chat.parsing.reader import Reader, Reading
 from ovserve.chat.parsing.values import dumps, repaired, typed
-from ovserve.common.constraint import CALL as CALL
-from ovserve.common.constraint import END_CALL as END_CALL
 
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER = "<function=", "</function>", "<parameter=", "</parameter>"
+END_VALUE = f"\n{END_PARAMETER}\n"
+CLOSERS = (END_CALL, END_FUNCTION)
 FUNCTIONS, _PARAMETERS = (FUNCTION, "<function name="), (PARAMETER, "<parameter name=")
 _BETWEEN_VALUES = (*_PARAMETERS, END_FUNCTION, END_CALL, CALL, FUNCTION)
 _ENVELOPE = (END_PARAMETER, END_FUNCTION, END_CALL, "</invoke>")
@@ -26,14 +27,30 @@ def clean_name(text: str) -> str:
     return text.strip(" \t\r\n>\"'")
 
 
-def read_arguments(reader: Reader, wanted: Wanted, emit: Callable[[str], None], *, exact: bool) -> Reading[bool]:
+def read_call(reader: Reader, calls: CallSink, *, tagged: bool, enforced: bool) -> Reading[bool]:
+    """From the name on. False if it is no call after all; one that is cut off before its arguments is dropped."""
+    if (written := (yield from reader.name(">"))) is None:
+        return reader.drop_if_cut(tagged and len(reader.text.split()) < 2)
+    name = calls.tools.resolve(clean_name(written))
+    # Models leave out the outer tag, but only a known name tells that from prose.
+    if not name or not (tagged or name in calls.tools):
+        return False
+
+    def read(emit: Emit, exact: bool) -> Reading[None]:
+        whole = yield from _read_arguments(reader, calls.tools.wanted(name), emit, exact=exact)
+        emit("" if reader.cut and not whole else "}")
+
+    return (yield from calls.stream(name, read, enforced=enforced and written == f"{name}>"))
+
+
+def _read_arguments(reader: Reader, wanted: Wanted, emit: Emit, *, exact: bool) -> Reading[bool]:
     """Emits them as a JSON object, all but its closing brace. False if the text ended within the call.
 
     A call is `exact` if a grammar holds it, and is then read just as the grammar reads it.
     """
     arguments, whole, skipped = _Arguments(wanted, emit, exact), True, list[str]()
     marker = yield from reader.until(skipped.append, *_BETWEEN_VALUES)
-    if marker not in _PARAMETERS and isinstance(body := repaired("".join(skipped), wanted), dict):
+    if marker not in _PARAMETERS and isinstance(body := repaired("".join(skipped), wanted, CLOSERS), dict):
         emit(dumps(body)[:-1])  # as Llama writes them
     else:
         emit("{")
@@ -110,7 +127,7 @@ def _closes_value(tag: str, key: str) -> bool:
 
 
 def _ends_value(reader: Reader, tags: list[str], key: str) -> Reading[bool]:
-    closes, outer = any(_closes_value(tag, key) for tag in tags), {END_FUNCTION, END_CALL} & {*tags}
+    closes, outer = any(_closes_value(tag, key) for tag in tags), {*CLOSERS} & {*tags}
     following = yield from reader.peek(*_PARAMETERS, CALL, FUNCTION)
     if following in _PARAMETERS:
         return closes
@@ -145,7 +162,7 @@ def _own_tags(text: str, run: list[tuple[str, str]], key: str) -> int:
 class _Arguments:
     """A string is streamed. Anything else can be typed only when it is whole."""
 
-    def __init__(self, wanted: Wanted, emit: Callable[[str], None], exact: bool) -> None:
+    def __init__(self, wanted: Wanted, emit: Emit, exact: bool) -> None:
         self._wanted, self._emit, self._exact = wanted, emit, exact
         self._readings: dict[str, list[Any]] = {}
         # Where the branches of a schema type a key differently, it and those after it wait for the rest of the call.
@@ -177,7 +194,7 @@ class _Arguments:
 
     def end(self, *, cut: bool) -> None:
         text, key = self.text.removesuffix("\n"), self._key
-        value = text if self._streaming or cut else typed(text, self._own, exact=self._exact)
+        value = text if self._streaming or cut else typed(text, self._own, CLOSERS, exact=self._exact)
         is_ambiguous = value is not text and "string" in self._own.kinds
         self._readings[key] = [value, text] if is_ambiguous else [value]
         if self._streaming:

@@ -1,0 +1,1 @@
+"""Turns the tokens of a reply into deltas as they arrive."""
