@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 from os import PathLike
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 
-from ovserve.backends.backend import TensorEngine, Tensors
+from ovserve.backends.backend import TensorBackend, Tensors
 from ovserve.backends.encoder_calls import embedding_inputs, rerank_inputs
 from ovserve.backends.opening import open_backend
-from ovserve.common.config import EngineConfig, Pooling
+from ovserve.common.config import ModelConfig, Pooling
 from ovserve.common.manifest import Task
 from ovserve.common.request import parse
 from ovserve.errors import EngineError, ModelError, RequestError
 from ovserve.repository.repository import Repository
 from ovserve.system import forks
-from ovserve.system.machine import available_memory
 
 
 class Encoder:
@@ -34,10 +33,10 @@ class Encoder:
         forks.require_own_threads()
         version = Repository(repo).resolve(str(model), task=task)
         given: dict[str, Any] = {"device": device, "task": task, "pooling": pooling, "threads": threads}
-        backend = open_backend(version, EngineConfig(**version.settings | {k: v for k, v in given.items() if v}))
-        if backend.task not in ("embeddings", "rerank"):
+        backend = open_backend(version, ModelConfig.of(**version.settings | {k: v for k, v in given.items() if v}))
+        if not isinstance(backend, TensorBackend) or backend.task == "tensors":
             raise ModelError(f"{model} is a model for {backend.task}, not for embeddings or reranking.")
-        self.task, self._engine = backend.task, cast(TensorEngine, backend.start(available_memory()))
+        self.task, self._engine = backend.task, backend.start()
         self._owner = forks.Owner(self, self._engine.close)
 
     def embed(self, texts: Sequence[str], *, truncate: bool | None = None, dimensions: int | None = None) -> np.ndarray:

@@ -6,14 +6,14 @@ from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequen
 from contextlib import aclosing, closing
 from functools import cached_property
 from os import PathLike
-from typing import Any, Self, cast
+from typing import Any, Self
 
+from ovserve.backends.backend import GenerationBackend
 from ovserve.backends.opening import open_backend
 from ovserve.chat.generation import Generation
 from ovserve.chat.model import LoadedModel
 from ovserve.chat.replies import Completion, Delta, collect
-from ovserve.common.config import EngineConfig, EngineName, parse_size
-from ovserve.common.events import TokenEngine
+from ovserve.common.config import EngineConfig, EngineName, ModelConfig, parse_size
 from ovserve.common.request import Chat, parse
 from ovserve.errors import EngineError, ModelError
 from ovserve.repository.repository import Repository
@@ -47,24 +47,24 @@ class _Handle:
         """Load `model`: a name in the repository, or a Hugging Face id or a folder, which is pulled if need be."""
         forks.require_own_threads()
         ram, caches = (parse_size(size) if isinstance(size, str) else size for size in (memory_limit, cache_limit))
-        settings = EngineConfig(
-            device,
-            context_length,
-            ram,
-            max_sequences,
-            threads,
-            exact,
-            engine,
+        config = ModelConfig.of(
+            device=device,
+            context_length=context_length,
+            memory_limit=ram,
+            max_sequences=max_sequences,
+            threads=threads,
+            exact=exact,
+            engine=engine,
             cache_limit=caches,
             prefix_cache=prefix_cache,
             speculation=speculation,
             image_pixels=image_pixels,
         )
-        backend = open_backend(Repository(repo).resolve(str(model), engine), settings)
-        if not backend.text_folder:
+        backend = open_backend(Repository(repo).resolve(str(model), engine), config)
+        if not isinstance(backend, GenerationBackend):
             raise ModelError(f"{model} is a model for {backend.task}, not for generation.")
-        started = cast(TokenEngine, backend.start(usable_memory(ram)))
-        self._loaded: LoadedModel | None = LoadedModel(backend.text_folder, started, settings)
+        started = backend.start(usable_memory(ram))
+        self._loaded: LoadedModel | None = LoadedModel(backend.text_folder, started, config.generation)
         self._owner = forks.Owner(self, self._loaded.close)
 
     @property

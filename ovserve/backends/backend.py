@@ -1,5 +1,6 @@
 """What a worker needs of any kind of model."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -47,16 +48,33 @@ class TensorEngine(Protocol):
     def close(self) -> None: ...
 
 
-class Backend(Protocol):
-    """A model that is ready to load."""
+class GenerationBackend(ABC):
+    """An LLM that is ready to load."""
 
-    task: Task
-    text_folder: Path | None  # what the chat layer reads
+    task: Task = "generation"
+    text_folder: Path  # what the chat layer reads
 
+    @abstractmethod
     def needs(self, ram: int) -> Needs: ...
 
-    def start(self, ram: int, *, on_gpu: int = 0) -> LocalEngine | TensorEngine:
+    @abstractmethod
+    def start(self, ram: int, *, on_gpu: int = 0) -> LocalEngine:
         """`on_gpu` is its share of a card, if it has been given one."""
+
+
+class TensorBackend(ABC):
+    """An encoder or a classic model that is ready to load. It has no caches, so it takes the same memory anywhere."""
+
+    task: Task
+
+    @abstractmethod
+    def needs(self, ram: int) -> Needs: ...
+
+    @abstractmethod
+    def start(self) -> TensorEngine: ...
+
+
+Backend = GenerationBackend | TensorBackend
 
 
 def choose_device(setting: str) -> tuple[str, Gpu | None]:

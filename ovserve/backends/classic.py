@@ -3,14 +3,15 @@
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from ovserve.backends.backend import Needs, Tensors
+from ovserve.backends.backend import Needs, TensorBackend, Tensors
 from ovserve.backends.compiling import WholeModel
 from ovserve.backends.reshaping import adapt_inputs, port_name, read_renames
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import ClassicConfig
 from ovserve.common.manifest import Task
 from ovserve.common.status import Status, StepClock
 from ovserve.common.tensors import DATATYPES, TEXT, Port, Signature, Tensor
@@ -19,11 +20,10 @@ from ovserve.graphs.runtime import ov
 from ovserve.repository.layouts import model_files
 
 
-class ClassicBackend:
+class ClassicBackend(TensorBackend):
     task: Task = "tensors"
-    text_folder: Path | None = None
 
-    def __init__(self, files: Path, settings: EngineConfig) -> None:
+    def __init__(self, files: Path, settings: ClassicConfig) -> None:
         found = model_files(files)
         # An IR beside an ONNX file was made from it.
         found = [file for file in found if file.suffix == ".xml"] or found
@@ -40,8 +40,19 @@ class ClassicBackend:
     def needs(self, ram: int) -> Needs:
         return self._whole.needs()
 
-    def start(self, ram: int, *, on_gpu: int = 0) -> "ClassicEngine":
+    def start(self) -> "ClassicEngine":
         return ClassicEngine(self._whole.compile(), self._renames, self._settings.parallel_calls)
+
+
+class _ThreadRequest(threading.local):
+    """Each thread has an infer request of its own, from its first call on."""
+
+    def __init__(self, compiled: ov.CompiledModel) -> None:
+        self._compiled = compiled
+
+    @cached_property
+    def request(self) -> ov.InferRequest:
+        return self._compiled.create_infer_request()
 
 
 class ClassicEngine:
@@ -49,7 +60,7 @@ class ClassicEngine:
         self.signature = Signature(
             *(tuple(_port(p, renames) for p in side) for side in (compiled.inputs, compiled.outputs))
         )
-        self._compiled, self._local, self._clock = compiled, threading.local(), StepClock()
+        self._compiled, self._local, self._clock = compiled, _ThreadRequest(compiled), StepClock()
         self._pool = ThreadPoolExecutor(parallel or compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS"))
         self._calls: set[Future[Tensors]] = set()
         self._faulted = False
@@ -73,18 +84,16 @@ class ClassicEngine:
         self._pool.shutdown(cancel_futures=True)
 
     def _infer(self, inputs: Mapping[str, Tensor]) -> Tensors:
-        if not hasattr(self._local, "request"):
-            self._local.request = self._compiled.create_infer_request()
-        given = [_to_openvino(inputs[port.name]) for port in self.signature.inputs]
+        request, given = self._local.request, [_to_openvino(inputs[port.name]) for port in self.signature.inputs]
         with self._clock.step():
             try:
-                self._local.request.infer(given, share_inputs=True, share_outputs=True, decode_strings=False)
+                request.infer(given, share_inputs=True, share_outputs=True, decode_strings=False)
             except RuntimeError as error:
                 if self._trial is None or self._passes_trial():
                     raise RequestError(f"The model can't run these inputs: {reason_for(error)}.", "inputs") from error
                 self._faulted = True
                 raise EngineError(f"The model failed: {reason_for(error)}.") from error
-        outputs = zip(self.signature.outputs, self._local.request.output_tensors, strict=True)
+        outputs = zip(self.signature.outputs, request.output_tensors, strict=True)
         return {port.name: _from_openvino(tensor) for port, tensor in outputs}
 
     def _passes_trial(self) -> bool:

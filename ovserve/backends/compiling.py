@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ovserve.backends.backend import Needs, choose_device
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import DeviceConfig
 from ovserve.errors import DamagedError, ModelError, reason_for
 from ovserve.graphs.runtime import ov, text_core
 
@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 class WholeModel:
-    def __init__(self, file: Path, settings: EngineConfig) -> None:
+    def __init__(self, file: Path, settings: DeviceConfig) -> None:
         self._file, self._settings = file, settings
         try:
             # A mapped file that its owner overwrites would change the weights under a running model.

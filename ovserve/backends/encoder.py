@@ -12,12 +12,12 @@ from typing import Protocol
 
 import numpy as np
 
-from ovserve.backends.backend import Needs, Tensors
+from ovserve.backends.backend import Needs, TensorBackend, Tensors
 from ovserve.backends.compiling import WholeModel
 from ovserve.backends.encoder_text import Row
 from ovserve.backends.pooling import Embedder
 from ovserve.backends.scoring import Reranker
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import EncoderConfig
 from ovserve.common.manifest import EXPORTED_MODEL, Task
 from ovserve.common.tensors import Signature, Tensor
 from ovserve.converters.source import FolderSource
@@ -47,10 +47,8 @@ class Head(Protocol):
     def join(self, rows: list[Row], inputs: Mapping[str, Tensor]) -> Tensors: ...
 
 
-class EncoderBackend:
-    text_folder: Path | None = None
-
-    def __init__(self, files: Path, task: Task, settings: EngineConfig) -> None:
+class EncoderBackend(TensorBackend):
+    def __init__(self, files: Path, task: Task, settings: EncoderConfig) -> None:
         self.task, self._whole = task, WholeModel(files / EXPORTED_MODEL, settings)
         if others := [port.any_name for port in self._whole.model.inputs if port.any_name not in _INPUTS]:
             raise ModelError(f"{files} takes `{others[0]}`, so it is not a text model; serve it with --task tensors.")
@@ -61,7 +59,7 @@ class EncoderBackend:
     def needs(self, ram: int) -> Needs:
         return self._whole.needs()
 
-    def start(self, ram: int, *, on_gpu: int = 0) -> "EncoderEngine":
+    def start(self) -> "EncoderEngine":
         step_tokens = _CPU_STEP_TOKENS if self._whole.device == "CPU" else _GPU_STEP_TOKENS
         engine = EncoderEngine(self._whole.compile(), self._head, step_tokens)
         try:

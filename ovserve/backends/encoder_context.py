@@ -1,6 +1,6 @@
 """How many tokens an embedding model or a reranker takes."""
 
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import EncoderConfig
 from ovserve.common.manifest import CONFIG
 from ovserve.converters.source import Source
 
@@ -9,7 +9,7 @@ _UNSTATED_CONTEXT = 512
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "mpnet", "camembert")
 
 
-def encoder_context(source: Source, settings: EngineConfig) -> int:
+def encoder_context(source: Source, settings: EncoderConfig) -> int:
     config = source.read_json(CONFIG)
     positions = config.get("max_position_embeddings") or _UNSTATED_CONTEXT
     positions -= 2 * (config.get("model_type") in _OFFSET_POSITIONS)

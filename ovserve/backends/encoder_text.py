@@ -6,7 +6,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from ovserve.backends.encoder_context import encoder_context
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import EncoderConfig
 from ovserve.common.manifest import CONFIG, TOKENIZER_JSON
 from ovserve.converters.source import Source
 from ovserve.errors import ModelError, RequestError
@@ -26,7 +26,7 @@ class Row:
 
 
 class EncoderText:
-    def __init__(self, source: Source, settings: EngineConfig) -> None:
+    def __init__(self, source: Source, settings: EncoderConfig) -> None:
         definition, self.config = source.read_text(TOKENIZER_JSON), source.read_json(CONFIG)
         try:
             self.tokenizer = Tokenizer.from_str(definition)

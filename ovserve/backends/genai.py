@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ovserve.backends.backend import Needs, choose_device
+from ovserve.backends.backend import GenerationBackend, Needs, choose_device
 from ovserve.backends.genai_files import VOCABULARY, write_vocabulary, write_with_named_inputs
 from ovserve.backends.genai_reply import GenaiReply
 from ovserve.backends.genai_sizes import GenaiSizes, genai_sizes
@@ -22,7 +22,6 @@ from ovserve.common.manifest import (
     EXPORTED_LANGUAGE_MODEL,
     EXPORTED_MODEL,
     MANIFEST,
-    Task,
     TextSettings,
     read_record,
 )
@@ -40,11 +39,10 @@ from ovserve.repository.derived import derived
 logger = logging.getLogger(__name__)
 # A mapped file that its owner overwrites would change the weights under a running model.
 _UNMAPPED = {"ENABLE_MMAP": False}
+_STEP_TOKENS = 256  # its own default, on any device
 
 
-class GenaiBackend:
-    task: Task = "generation"
-
+class GenaiBackend(GenerationBackend):
     def __init__(self, files: Path, settings: EngineConfig) -> None:
         if not find_spec("openvino_genai"):
             raise ModelError(f"{files} runs on openvino-genai; install it with the extra ovserve[genai].")
@@ -59,9 +57,8 @@ class GenaiBackend:
                     write_with_named_inputs(files, folder)
             write_vocabulary(folder)
 
-        self._text = derived(source, "genai-vocabulary", prepare)
-        self.text_folder: Path | None = self._text
-        self._folder = self._text if (self._text / EXPORTED_MODEL).is_file() else files
+        self.text_folder = derived(source, "genai-vocabulary", prepare)
+        self._folder = self.text_folder if (self.text_folder / EXPORTED_MODEL).is_file() else files
         self._weights = (self._folder / EXPORTED_MODEL).with_suffix(".bin")
         self._source = source
         self._sizes: GenaiSizes | None = None
@@ -76,20 +73,21 @@ class GenaiBackend:
         settings, scheduler = self._settings, genai.SchedulerConfig()
         context, scheduler.cache_size = self._sized(ram)
         scheduler.enable_prefix_caching = settings.prefix_cache
-        scheduler.max_num_seqs, scheduler.max_num_batched_tokens = settings.max_sequences, settings.step_tokens
+        step_tokens = settings.step_tokens or _STEP_TOKENS
+        scheduler.max_num_seqs, scheduler.max_num_batched_tokens = settings.max_sequences, step_tokens
         properties = {"INFERENCE_NUM_THREADS": settings.threads} if settings.threads and self._device == "CPU" else {}
         exact = EXACT_PROPERTIES | {"KV_CACHE_PRECISION": "f32"}
         try:
             pipeline = genai.ContinuousBatchingPipeline(
-                *(self._folder, genai.Tokenizer(self._text / VOCABULARY), scheduler, self._device),
+                *(self._folder, genai.Tokenizer(self.text_folder / VOCABULARY), scheduler, self._device),
                 **(properties | _UNMAPPED | (exact if settings.exact else {}) | settings.plugin_config),
             )
         except RuntimeError as error:
             raise ModelError(f"openvino-genai can't load {self._folder} ({reason_for(error)}).") from error
-        ends = read_record(self._text / MANIFEST, TextSettings).vocabulary.end_tokens
-        has_vocabulary = (self._text / VOCABULARY / DETOKENIZER).is_file()
+        ends = read_record(self.text_folder / MANIFEST, TextSettings).vocabulary.end_tokens
+        has_vocabulary = (self.text_folder / VOCABULARY / DETOKENIZER).is_file()
         # Prompts need a part of each step.
-        places = min(settings.max_sequences, max(1, settings.step_tokens * 3 // 4))
+        places = min(settings.max_sequences, max(1, step_tokens * 3 // 4))
         engine = GenaiEngine(genai, pipeline, context, set(ends), has_vocabulary, places)
         if settings.prefix_cache:  # which it shares among all requests
             engine.lacks |= {"cache_salt"}

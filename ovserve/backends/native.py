@@ -5,10 +5,9 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from ovserve.backends.backend import Needs
+from ovserve.backends.backend import GenerationBackend, Needs
 from ovserve.common.config import EngineConfig
 from ovserve.common.events import warm_up
-from ovserve.common.manifest import Task
 from ovserve.converters.source import FolderSource
 from ovserve.engine.engine import Engine
 from ovserve.engine.handoff import RemoteWorkers
@@ -24,11 +23,9 @@ from ovserve.repository.derived import derived
 logger = logging.getLogger(__name__)
 
 
-class NativeBackend:
-    task: Task = "generation"
-
+class NativeBackend(GenerationBackend):
     def __init__(self, folder: Path, settings: EngineConfig) -> None:
-        self.text_folder: Path | None = folder
+        self.text_folder = folder
         self.stored, self._settings = StoredModel(folder), settings
         self._size, self._gpu = measure_stored(self.stored), find_gpu(settings.device)
         self._unfixed = settings.context_ceiling

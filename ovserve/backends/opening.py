@@ -1,7 +1,12 @@
-"""Chooses what runs a model. Each backend is imported only if it is the one."""
+"""Chooses what runs a model. Each backend is imported only if it is the one.
 
-from ovserve.backends.backend import Backend
-from ovserve.common.config import EngineConfig
+Opening may take long: the first time, the files are hashed and an export is prepared.
+"""
+
+from typing import TYPE_CHECKING
+
+from ovserve.backends.backend import Backend, GenerationBackend
+from ovserve.common.config import EngineConfig, ModelConfig
 from ovserve.common.manifest import CONFIG, Task
 from ovserve.converters.source import FolderSource
 from ovserve.converters.tasks import read_task
@@ -10,45 +15,57 @@ from ovserve.graphs.families import has_graph
 from ovserve.repository.layouts import Version, check_complete
 from ovserve.repository.verification import verify
 
+if TYPE_CHECKING:
+    from ovserve.backends.native import NativeBackend
 
-def open_backend(version: Version, settings: EngineConfig) -> Backend:
-    """This may take long: the first time, the files are hashed and an export is prepared."""
+
+def open_backend(version: Version, config: ModelConfig) -> Backend:
     files, kind = version.files, version.kind
     check_complete(files)
-    verify(version)
-    task = task_of(version, settings)
-    if kind != "export" and settings.task not in (None, "tensors" if kind == "classic" else "generation"):
-        remedy = "it lacks config.json" if kind == "classic" else f"pull it again with --task {settings.task}"
-        raise ModelError(f"{files} can't be served for {settings.task}: {remedy}.")
+    task = task_of(version, config)
+    if kind != "export" and config.task not in (None, "tensors" if kind == "classic" else "generation"):
+        remedy = "it lacks config.json" if kind == "classic" else f"pull it again with --task {config.task}"
+        raise ModelError(f"{files} can't be served for {config.task}: {remedy}.")
+    if task == "generation":
+        return (open_native if is_native(version, config.generation) else open_genai)(version, config.generation)
 
+    verify(version)
     if task == "tensors":
         from ovserve.backends.classic import ClassicBackend
 
-        return ClassicBackend(files, settings)
-    if task in ("embeddings", "rerank"):
-        from ovserve.backends.encoder import EncoderBackend
+        return ClassicBackend(files, config.classic)
+    from ovserve.backends.encoder import EncoderBackend
 
-        return EncoderBackend(files, task, settings)
-    if is_native(version, settings):
-        from ovserve.backends.native import NativeBackend, adopted
+    return EncoderBackend(files, task, config.encoder)
 
-        return NativeBackend(files if kind == "converted" else adopted(FolderSource(files)), settings)
-    if kind == "converted":
+
+def open_native(version: Version, config: EngineConfig) -> "NativeBackend":
+    """For an LLM that `is_native`."""
+    from ovserve.backends.native import NativeBackend, adopted
+
+    verify(version)
+    return NativeBackend(version.files if version.kind == "converted" else adopted(FolderSource(version.files)), config)
+
+
+def open_genai(version: Version, config: EngineConfig) -> GenerationBackend:
+    """For any other LLM."""
+    if version.kind == "converted":
         raise ModelError(f"{version} is stored for ovserve's own engine; pull it again with --engine genai.")
     from ovserve.backends.genai import GenaiBackend
 
-    return GenaiBackend(files, settings)
+    verify(version)
+    return GenaiBackend(version.files, config)
 
 
-def task_of(version: Version, settings: EngineConfig) -> Task:
+def task_of(version: Version, config: ModelConfig) -> Task:
     if version.kind == "classic":
         return "tensors"
-    stated = settings.task or version.settings.get("task")
+    stated = config.task or version.settings.get("task")
     return stated or ("generation" if version.kind == "converted" else read_task(FolderSource(version.files)))
 
 
-def is_native(version: Version, settings: EngineConfig) -> bool:
+def is_native(version: Version, config: EngineConfig) -> bool:
     """Whether an LLM runs on our own engine."""
-    return settings.engine == "auto" and (
+    return config.engine == "auto" and (
         version.kind == "converted" or has_graph(FolderSource(version.files).read_json(CONFIG))
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from ovserve.backends.backend import Tensors
 from ovserve.backends.encoder_text import EncoderText, Row
-from ovserve.common.config import EngineConfig, Pooling
+from ovserve.common.config import EncoderConfig, Pooling
 from ovserve.common.tensors import TEXT, Port, Signature, Tensor
 from ovserve.converters.source import Source
 from ovserve.converters.tasks import read_modules
@@ -19,7 +19,7 @@ _MODES: dict[str, Pooling] = {"cls": "cls", "mean": "mean", "max": "max", "lastt
 
 
 class Embedder:
-    def __init__(self, source: Source, model: ov.Model, settings: EngineConfig) -> None:
+    def __init__(self, source: Source, model: ov.Model, settings: EncoderConfig) -> None:
         self._text, self._truncate, modules = EncoderText(source, settings), settings.truncate, read_modules(source)
         self.pad_token, self._frame = self._text.pad_token, self._text.frame(pair=False)
         outputs = {name: port for port in model.outputs for name in port.names}
@@ -95,7 +95,7 @@ def _read_prompt(source: Source, modules: Mapping[str, str]) -> str:
     return prompt
 
 
-def _read_pooling(source: Source, modules: Mapping[str, str], settings: EngineConfig) -> Pooling:
+def _read_pooling(source: Source, modules: Mapping[str, str], settings: EncoderConfig) -> Pooling:
     if others := [name for name in modules if name not in ("Transformer", "Pooling", "Normalize")]:
         raise ModelError(f"{source.name} has a {others[0]} step; export it with optimum-cli, which includes that.")
     if settings.pooling:
@@ -107,7 +107,7 @@ def _read_pooling(source: Source, modules: Mapping[str, str], settings: EngineCo
     ]
     if len(modes) == 1 and modes[0] in _MODES:
         return _MODES[modes[0]]
-    if settings.unstated_pooling and not config:
-        return settings.unstated_pooling
+    if settings.default_pooling and not config:
+        return settings.default_pooling
     fault = f"pools by {' and '.join(modes)}, which ovserve can't" if config else "doesn't say how it pools"
     raise ModelError(f"{source.name} {fault}; give --pooling cls, mean, max or last.")

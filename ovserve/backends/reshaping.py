@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ovserve.backends.compiling import WholeModel
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import ClassicConfig
 from ovserve.common.manifest import read_record
 from ovserve.errors import ModelError, reason_for
 from ovserve.graphs.runtime import ov
@@ -22,7 +22,7 @@ def port_name(port: ov.Output, renames: Mapping[str, str]) -> str:
     return next((renames[name] for name in names if name in renames), port.any_name if port.names else names[0])
 
 
-def adapt_inputs(whole: WholeModel, renames: Mapping[str, str], settings: EngineConfig) -> None:
+def adapt_inputs(whole: WholeModel, renames: Mapping[str, str], settings: ClassicConfig) -> None:
     inputs = [port_name(port, renames) for port in whole.model.inputs]
     try:
         if layouts := _by_input(settings.layout, inputs, "layout"):

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from ovserve.backends.backend import Tensors
 from ovserve.backends.encoder_text import EncoderText, Frame, Row
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import EncoderConfig
 from ovserve.common.tensors import TEXT, Port, Signature, Tensor
 from ovserve.converters.source import Source
 from ovserve.errors import ModelError, RequestError
@@ -31,7 +31,7 @@ class Reranker:
         (Port("scores", "FP32", (-1,)), Port("num_input_tokens", "INT64", (-1,))),
     )
 
-    def __init__(self, source: Source, model: ov.Model, settings: EngineConfig) -> None:
+    def __init__(self, source: Source, model: ov.Model, settings: EncoderConfig) -> None:
         self._text, self._max_chunks = EncoderText(source, settings), settings.max_chunks
         self.pad_token, tokenizer = self._text.pad_token, self._text.tokenizer
         logits = next((port for port in model.outputs if self.output in port.names), None)

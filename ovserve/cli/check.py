@@ -12,7 +12,7 @@ from ovserve.chat.model import LoadedModel
 from ovserve.chat.replies import collect
 from ovserve.cli.common import given_fields, print_table
 from ovserve.cli.plan import print_plan
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import EngineConfig, ModelConfig
 from ovserve.engine.engine import Engine
 from ovserve.engine.handoff import RemoteWorkers
 from ovserve.errors import ModelError, format_size
@@ -27,7 +27,7 @@ _MEMORY_MARGIN = 1.15
 
 def check(options: Namespace) -> None:
     settings = EngineConfig(**given_fields(options, EngineConfig))
-    backend = open_backend(Repository(options.repo).resolve(options.model), settings)
+    backend = open_backend(Repository(options.repo).resolve(options.model), ModelConfig(generation=settings))
     if not isinstance(backend, NativeBackend):
         raise ModelError(f"{options.model} doesn't run on ovserve's own engine, which is what this checks.")
     stored, loader, started = backend.stored, backend.loader(usable_memory(settings.memory_limit)), time.monotonic()

@@ -5,11 +5,10 @@ from argparse import Namespace
 from dataclasses import replace
 from functools import partial
 
-from ovserve.cli.common import given_fields
+from ovserve.cli.common import given_fields, given_settings
 from ovserve.cli.serve import listen, read_access
 from ovserve.cluster.config import read_cluster
 from ovserve.cluster.connection import connected
-from ovserve.common.config import EngineConfig
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.limits import Limits
 from ovserve.hosting.offers import chosen_models
@@ -20,7 +19,7 @@ from ovserve.system.logs import start_logging
 def cluster(options: Namespace) -> None:
     start_logging(logging.INFO)
     config, access = read_cluster(options.file), read_access(options, "OVSERVE_API_KEY")
-    settings = config.settings | given_fields(options, EngineConfig)
+    settings = config.settings | given_settings(options)
     catalogue = chosen_models(Repository(options.repo), [config.model], settings, None, remote=True)
     with connected(config):
         from ovserve.cluster.worker import ClusterWorker

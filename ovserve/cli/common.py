@@ -5,11 +5,21 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+from ovserve.common.config import SETTINGS
+
 
 def given_fields(options: Namespace, kind: type, exclude: Sequence[str] = ()) -> dict[str, Any]:
     """The fields of a dataclass that the command line sets."""
-    given = {field.name: getattr(options, field.name, None) for field in fields(kind) if field.name not in exclude}
-    return {name: value for name, value in given.items() if value is not None}
+    return _given(options, {field.name for field in fields(kind)} - set(exclude))
+
+
+def given_settings(options: Namespace, exclude: Sequence[str] = ()) -> dict[str, Any]:
+    """What the command line sets for `ModelConfig.of`."""
+    return _given(options, SETTINGS - set(exclude))
+
+
+def _given(options: Namespace, names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in vars(options).items() if name in names and value is not None}
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -11,7 +11,7 @@ from ovserve.backends.opening import open_backend
 from ovserve.bench.divergence import PASSAGE_TOKENS, Divergence, combined, divergence, passage_scores, sample_texts
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.cli.common import given_fields, print_table
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import EngineConfig, ModelConfig
 from ovserve.errors import ModelError
 from ovserve.repository.repository import Repository
 from ovserve.system.machine import usable_memory
@@ -50,7 +50,8 @@ def compare(options: Namespace) -> None:
 
 
 def _open(options: Namespace, model: str, settings: EngineConfig) -> NativeBackend:
-    if not isinstance(backend := open_backend(Repository(options.repo).resolve(model), settings), NativeBackend):
+    backend = open_backend(Repository(options.repo).resolve(model), ModelConfig(generation=settings))
+    if not isinstance(backend, NativeBackend):
         raise ModelError(f"{model} doesn't run on ovserve's own engine, which is what this compares.")
     return backend
 

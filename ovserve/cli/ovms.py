@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from ovserve.cli import arguments
-from ovserve.cli.common import given_fields
+from ovserve.cli.common import given_fields, given_settings
 from ovserve.cli.models import print_models
 from ovserve.cli.ovms_modes import WHERE, configure, edit_config, pull
 from ovserve.cli.serve import read_access
-from ovserve.common.config import EngineConfig
 from ovserve.common.manifest import CONFIG
 from ovserve.converters.formats import GGUF
 from ovserve.errors import ModelError
@@ -29,7 +28,9 @@ from ovserve.repository.repository import Repository
 from ovserve.system.logs import start_logging
 
 logger = logging.getLogger(__name__)
-_LEVELS = {"TRACE": logging.DEBUG} | {name: getattr(logging, name) for name in ("DEBUG", "INFO", "WARNING", "ERROR")}
+_LEVELS = {"TRACE": logging.DEBUG} | {
+    name: logging.getLevelNamesMapping()[name] for name in ("DEBUG", "INFO", "WARNING", "ERROR")
+}
 _GRAPH_ONLY = ("device", "normalize_embeddings")
 # They size OVMS's own threads and caches.
 _NEEDLESS = ("grpc_workers", "rest_workers", "grpc_max_threads", "grpc_memory_quota", "cache_dir")
@@ -44,11 +45,11 @@ def run_as_ovms(line: list[str]) -> None:
         raise ModelError(f"ovserve doesn't support {unknown[0].partition('=')[0]}; remove it from {WHERE}.")
     if options.gguf_filename:
         raise ModelError(f"{options.gguf_filename} {GGUF}.")
-    if len(modes := [mode for mode in _MODES if getattr(options, mode)]) > 1:
+    if len(modes := [mode for mode in _MODES if vars(options)[mode]]) > 1:
         raise ModelError(f"--{modes[0]} and --{modes[1]} can't be given together.")
     start_logging(_LEVELS[options.log_level], options.log_path)
-    model_options = {name: value for name in NAMES if (value := getattr(options, name, None)) is not None}
-    own, repository = given_fields(options, EngineConfig, exclude=NAMES), Repository(options.model_repository_path)
+    model_options = {name: value for name in NAMES if (value := vars(options).get(name)) is not None}
+    own, repository = given_settings(options, exclude=NAMES), Repository(options.model_repository_path)
     if options.list_models:
         return print_models(repository)
     if options.add_to_config or options.remove_from_config:
@@ -108,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _catalogue(options: argparse.Namespace, repository: Repository, model_options: dict[str, Any]) -> Catalogue:
     single = {
-        name: getattr(options, name) for name in ("model_name", "model_path", "model_version_policy", "source_model")
+        name: vars(options)[name] for name in ("model_name", "model_path", "model_version_policy", "source_model")
     }
     if not any(single.values()) and os.environ.get(_REPOSITORY_VARIABLE):
         options.config_path = options.config_path or repository.root / CONFIG

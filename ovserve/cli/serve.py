@@ -4,8 +4,7 @@ import asyncio
 import logging
 from argparse import Namespace
 
-from ovserve.cli.common import given_fields
-from ovserve.common.config import EngineConfig
+from ovserve.cli.common import given_fields, given_settings
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.limits import Limits
 from ovserve.hosting.offers import Policy, chosen_models, whole_repository
@@ -18,7 +17,7 @@ from ovserve.system.logs import start_logging
 def serve(options: Namespace) -> None:
     start_logging(logging.INFO)
     access = read_access(options, "OVSERVE_API_KEY")
-    repository, settings = Repository(options.repo), given_fields(options, EngineConfig)
+    repository, settings = Repository(options.repo), given_settings(options)
     policy = options.version_policy and Policy(*options.version_policy)
     if options.models:
         catalogue = chosen_models(repository, options.models, settings, policy)

@@ -5,7 +5,6 @@ import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from ray.exceptions import RayError
@@ -25,7 +24,11 @@ _ATTEMPTS = 3
 async def relay(name: str, start: Callable[[Callable[[Any], None]], Cancel]) -> AsyncGenerator[Any]:
     """The replica's name, and then lists of whatever has been delivered since the last."""
     loop, results = asyncio.get_running_loop(), asyncio.Queue[Any]()
-    cancel = start(partial(loop.call_soon_threadsafe, results.put_nowait))  # type: ignore[arg-type]
+
+    def deliver(result: object) -> None:
+        loop.call_soon_threadsafe(results.put_nowait, result)
+
+    cancel = start(deliver)
     try:
         yield name
         batch: list[Any] = []

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import ray
@@ -20,14 +20,14 @@ from ray.serve._private import replica as serve_replica
 from ray.serve._private.constants import RAY_SERVE_USE_GRPC_BY_DEFAULT
 from ray.serve.handle import DeploymentHandle
 
-from ovserve.backends.backend import choose_device
-from ovserve.backends.opening import open_backend
+from ovserve.backends.backend import GenerationBackend, choose_device
+from ovserve.backends.opening import is_native, open_genai, open_native
 from ovserve.cluster.affinity import Hint, Mark
 from ovserve.cluster.calls import Callee, relay
 from ovserve.cluster.guard import start_guard
 from ovserve.cluster.hints import entry_marks, image_hint, image_marks, prompt_hint
 from ovserve.common.config import EngineConfig
-from ovserve.common.events import Cancel, Image, Prompt
+from ovserve.common.events import Cancel, Image, LocalEngine, Prompt
 from ovserve.common.request import SamplingParams
 from ovserve.common.status import Status
 from ovserve.engine.handoff import Handoff, RemoteWorkers
@@ -38,6 +38,9 @@ from ovserve.errors import ContextLengthError, EngineError, ModelError, RequestE
 from ovserve.repository.layouts import Version
 from ovserve.system.logs import start_logging
 from ovserve.system.machine import available_cores, usable_memory
+
+if TYPE_CHECKING:
+    from ovserve.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 _LOOPBACK = "127.0.0.1"
@@ -72,10 +75,10 @@ class EngineReplica:
         self._prefiller = prefill and Callee(prefill, "prefill", assignment.hang_seconds)
         self._encoder = encode and Callee(encode, "encode", assignment.hang_seconds)
         self._marks: dict[Entry, set[Mark]] = {}
-        helpers = RemoteWorkers(
+        remote = RemoteWorkers(
             self._encode if encode else None, self._prefill if prefill else None, assignment.local_tokens
         )
-        self._engine = await asyncio.to_thread(_load_engine, assignment, helpers)
+        self._engine, self._native = await asyncio.to_thread(_load_engine, assignment, remote)
         start_guard()
 
     async def generate(self, prompt: Prompt, options: SamplingParams, index: int, hint: Hint) -> AsyncGenerator[Any]:
@@ -84,7 +87,8 @@ class EngineReplica:
                 yield batch
 
     async def prefill(self, prompt: Prompt, start: int, hint: Hint) -> AsyncGenerator[Any]:
-        async with aclosing(self._relay(prompt, partial(self._engine.prefill, prompt, hint.salt, start))) as batches:
+        assert self._native
+        async with aclosing(self._relay(prompt, partial(self._native.prefill, prompt, hint.salt, start))) as batches:
             async for batch in batches:
                 yield batch
 
@@ -92,7 +96,7 @@ class EngineReplica:
         return Report(self._name, self._engine.status(), self._engine.context_length, self._engine.lacks)
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        entries = list(self._engine.scheduler.cache.entries) if hasattr(self._engine, "scheduler") else []
+        entries = list(self._native.scheduler.cache.entries) if self._native else []
         self._marks = {entry: self._marks.get(entry) or entry_marks(entry) for entry in entries}
         return {"marks": frozenset[Mark]().union(*self._marks.values())}
 
@@ -123,8 +127,7 @@ class EncoderReplica:
     def __init__(self, assignment: Assignment) -> None:
         settings, self._name = _prepare(assignment), _own_name()
         # The backend's own stored model has mapped every stage, so only its folder is kept.
-        folder = open_backend(assignment.version, replace(settings, device="CPU")).text_folder
-        assert folder
+        folder = open_native(assignment.version, replace(settings, device="CPU")).text_folder
         self._encoder = ImageEncoder(stored := StoredModel(folder), settings, choose_device(settings.device)[0])
         self._encoder.load()
         self._watch, self._watching = stored.watch(), threading.Lock()
@@ -161,7 +164,7 @@ class EncoderReplica:
 
         self._unfinished.add(future := self._encoder.encode(image))
         future.add_done_callback(finish)
-        return future.cancel  # type: ignore[return-value]
+        return future.cancel
 
     def _damage(self) -> EngineError | None:
         try:
@@ -178,12 +181,20 @@ def _end_if_failed(status: Status, hang_seconds: float) -> None:
         os._exit(1)  # Ray would first wait for its requests
 
 
-def _load_engine(assignment: Assignment, helpers: RemoteWorkers) -> Any:
-    settings = _prepare(assignment)
-    backend: Any = open_backend(assignment.version, settings)
+def _load_engine(assignment: Assignment, remote: RemoteWorkers) -> tuple[LocalEngine, "Engine | None"]:
+    """The engine, and the same again if it is our own, which alone can prefill for others and show its prefix cache."""
+    version, settings = assignment.version, _prepare(assignment)
     ram = usable_memory(settings.memory_limit)
-    start = partial(backend.start, ram, on_gpu=int(backend.needs(ram).gpu_size * _share_of_node(assignment)))
-    return start(helpers) if helpers.encode or helpers.prefill else start()
+
+    def share_of_gpu(backend: GenerationBackend) -> int:
+        return int(backend.needs(ram).gpu_size * _share_of_node(assignment))
+
+    if is_native(version, settings):
+        native = open_native(version, settings)
+        engine = native.start(ram, remote, on_gpu=share_of_gpu(native))
+        return engine, engine
+    genai = open_genai(version, settings)
+    return genai.start(ram, on_gpu=share_of_gpu(genai)), None
 
 
 def _prepare(assignment: Assignment) -> EngineConfig:

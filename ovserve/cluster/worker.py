@@ -6,21 +6,21 @@ from collections.abc import Mapping
 from contextlib import aclosing, suppress
 from dataclasses import replace
 
-from msgspec import convert
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from ovserve.backends.backend import Needs, Tensors
-from ovserve.backends.opening import open_backend
+from ovserve.backends.backend import GenerationBackend, Needs, Tensors
+from ovserve.backends.opening import is_native, open_backend
 from ovserve.cluster.application import build_application
 from ovserve.cluster.calls import Callee
 from ovserve.cluster.config import Cluster
 from ovserve.cluster.hints import prompt_hint
 from ovserve.cluster.replicas import Assignment, Report
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import ModelConfig
 from ovserve.common.events import Cancel, Deliver, Prompt
+from ovserve.common.manifest import read_manifest
 from ovserve.common.request import SamplingParams
 from ovserve.common.status import Status
 from ovserve.common.tensors import Signature, Tensor
@@ -50,21 +50,20 @@ class ClusterWorker:
     async def start(cls, cluster: Cluster, hang_seconds: float) -> "ClusterWorker":
         return cls(cluster, hang_seconds)
 
-    async def open(self, version: Version, settings: EngineConfig, ram: int) -> Opened:
-        backend = await asyncio.to_thread(open_backend, version, settings)
-        stored, topology = getattr(backend, "stored", None), self._cluster.topology
-        if backend.task != "generation":
+    async def open(self, version: Version, config: ModelConfig, ram: int) -> Opened:
+        backend, topology = await asyncio.to_thread(open_backend, version, config), self._cluster.topology
+        if not isinstance(backend, GenerationBackend):
             raise ModelError(f"{version} is a model for {backend.task}; a cluster serves only generation.")
-        if len(self._cluster.roles) > 1 and not stored:
+        if len(self._cluster.roles) > 1 and not is_native(version, config.generation):
             raise ModelError(
                 f"{version} runs on openvino-genai, which can be aggregated or routed, but not {topology}."
             )
-        if "encode" in self._cluster.roles and not (stored and stored.manifest.images):
+        if "encode" in self._cluster.roles and not read_manifest(backend.text_folder).images:
             raise ModelError(f"{version} takes no images, so {topology} would have nothing to encode.")
         self._assignment = Assignment(
             replace(version, folder=version.folder.absolute()),
             version.manifest.digest if version.kind == "converted" else None,
-            settings,
+            config.generation,
             cpus=0,
             local_tokens=self._cluster.local_prompt_tokens,
             hang_seconds=self._hang_seconds,
@@ -103,7 +102,7 @@ class ClusterWorker:
 
         self._streams[task := asyncio.create_task(stream())] = deliver
         task.add_done_callback(self._streams.pop)
-        return task.cancel  # type: ignore[return-value]
+        return task.cancel
 
     async def call(self, inputs: Mapping[str, Tensor]) -> Tensors:
         raise RequestError("A cluster serves only generation.", "model")
@@ -166,7 +165,11 @@ def _is_running(application: str) -> bool:
 
 
 def _total(statuses: list[Status]) -> Status:
-    sums = {
-        name: sum(getattr(s, name) for s in statuses) for name in ("running", "waiting", "leaks", "drafted", "accepted")
-    }
-    return convert(sums | {"cache_usage": max(status.cache_usage for status in statuses)}, Status)
+    return Status(
+        running=sum(status.running for status in statuses),
+        waiting=sum(status.waiting for status in statuses),
+        cache_usage=max(status.cache_usage for status in statuses),
+        leaks=sum(status.leaks for status in statuses),
+        drafted=sum(status.drafted for status in statuses),
+        accepted=sum(status.accepted for status in statuses),
+    )

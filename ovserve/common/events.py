@@ -67,7 +67,7 @@ Event = Sampled | EngineError | RequestError
 # Called on another thread, so it must not block. Nothing follows an error or a finish reason.
 Deliver = Callable[[Event], None]
 # Frees a sequence before the next step. A finished one is left alone.
-Cancel = Callable[[], None]
+Cancel = Callable[[], object]
 
 
 class TokenEngine(Protocol):

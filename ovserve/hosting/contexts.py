@@ -5,7 +5,7 @@ import logging
 import subprocess
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from threading import Lock
 
@@ -14,7 +14,7 @@ import msgspec
 from ovserve.backends.encoder_context import encoder_context
 from ovserve.backends.genai_sizes import genai_sizes
 from ovserve.backends.opening import is_native, task_of
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import EngineConfig, ModelConfig
 from ovserve.converters.source import FolderSource
 from ovserve.hosting.ledger import Ledger
 from ovserve.hosting.offers import Candidate
@@ -38,13 +38,13 @@ class Contexts:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._promises = ledger, dict[Candidate, _Promise]()
 
-    def settings(self, candidate: Candidate) -> EngineConfig:
-        """Those to load it with."""
-        promise, settings = self._promise(candidate), candidate.settings
-        if settings.context_length and not settings.context_ceiling:
-            return settings
-        tokens = promise.tokens or settings.context_length
-        return replace(settings, context_length=tokens, context_ceiling=True, shares_memory=promise.shared)
+    def config(self, candidate: Candidate) -> ModelConfig:
+        """The one to load it with."""
+        promise, asked = self._promise(candidate), candidate.config.generation
+        if asked.context_length and not asked.context_ceiling:
+            return candidate.config
+        tokens = promise.tokens or asked.context_length
+        return candidate.config.updated(context_length=tokens, context_ceiling=True, shares_memory=promise.shared)
 
     def loaded(self, candidate: Candidate, tokens: int) -> None:
         promise = self._promise(candidate)
@@ -54,9 +54,9 @@ class Contexts:
 
     async def forecast(self, candidate: Candidate) -> int | None:
         """For a load now. It is less than was promised only if other programs have taken the memory for that."""
-        promise, settings = self._promise(candidate), self.settings(candidate)
+        promise, config = self._promise(candidate), self.config(candidate)
         with suppress(Exception):  # its load will say what is wrong, and other models are listed with it
-            tokens = await asyncio.to_thread(_forecast, candidate, settings, promise, self._ledger.total)
+            tokens = await asyncio.to_thread(_forecast, candidate, config, promise, self._ledger.total)
             promise.tokens = promise.tokens or tokens
             return tokens and min(tokens, promise.tokens or tokens)
         return promise.tokens
@@ -71,18 +71,19 @@ class Contexts:
         return promise
 
 
-def _forecast(candidate: Candidate, settings: EngineConfig, promise: _Promise, ram: int) -> int | None:
+def _forecast(candidate: Candidate, config: ModelConfig, promise: _Promise, ram: int) -> int | None:
+    engine = config.generation
     if not promise.size:
         version = candidate.version
-        if (task := task_of(version, settings)) == "tensors":
+        if (task := task_of(version, config)) == "tensors":
             return None
         source = FolderSource(version.files)
         if task != "generation":
-            return encoder_context(source, settings)
-        if not is_native(version, settings):
-            return genai_sizes(source, settings, ram, _gpu_of(settings)).context_length
+            return encoder_context(source, config.encoder)
+        if not is_native(version, engine):
+            return genai_sizes(source, engine, ram, _gpu_of(engine)).context_length
         promise.size = estimate_folder(source, version.origin.precision if version.origin else None)
-    return steady_context(promise.size, settings, ram, _gpu_of(settings))
+    return steady_context(promise.size, engine, ram, _gpu_of(engine))
 
 
 def _gpu_of(settings: EngineConfig) -> Gpu | None:

@@ -82,7 +82,7 @@ class Lease:
     @contextmanager
     def _queued(self, sequences: int) -> Iterator[None]:
         """One request takes at most an eighth of the places, and the last quarter is for requests of one sequence."""
-        model, places = self.model, self.instance.candidate.settings.max_sequences + self._limits.max_queue
+        model, places = self.model, self.instance.candidate.config.concurrency + self._limits.max_queue
         more = min(sequences - 1, places // 8)
         if sequences > 1 and model.sequences > 1 and model.sequences + more > places * 3 / 4:
             raise OverloadedError(f"The queue for '{model.name}' has no room for {sequences}; try again shortly.")

@@ -5,7 +5,7 @@ import logging
 import time
 
 from ovserve.chat.model import LoadedModel
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import ModelConfig
 from ovserve.common.manifest import TEMPLATE
 from ovserve.errors import DamagedError, ModelError, reason_for
 from ovserve.hosting.instance import Instance
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 async def load(
     instance: Instance,
-    settings: EngineConfig,
+    config: ModelConfig,
     replaced: list[Instance],
     start_worker: StartWorker,
     ledger: Ledger,
@@ -31,7 +31,7 @@ async def load(
         raise ModelError(f"No worker can be started for {version}: {error.strerror}.") from error
     worker.ended.add_done_callback(lambda _: ledger.tenants.discard(instance))
     try:
-        opened = await worker.open(version, settings, ledger.total)
+        opened = await worker.open(version, config, ledger.total)
         instance.task, instance.abilities = opened.task, {opened.task}
         if opened.text_folder and (opened.text_folder / TEMPLATE).is_file():
             instance.abilities.add("chat")
@@ -42,7 +42,7 @@ async def load(
                     "finish copying it, or unload and load the model."
                 )
         if opened.text_folder:
-            instance.text = await asyncio.to_thread(LoadedModel, opened.text_folder, worker, settings)
+            instance.text = await asyncio.to_thread(LoadedModel, opened.text_folder, worker, config.generation)
         ram, limit = await ledger.admit(instance, opened.needs, replaced)
         ledger.settle(instance, (await worker.load(ram, limit, instance.needs.on_gpu)).needs)
     except BaseException as error:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Literal
 
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import ModelConfig
 from ovserve.converters.source import stamp
 from ovserve.errors import ModelError, OverloadedError, UnavailableError, UnknownModelError
 from ovserve.hosting.contexts import Contexts
@@ -87,7 +87,7 @@ class Model:
         if (instance := self._instance_of(candidate)) and instance.ready and instance.task == "generation":
             return instance.worker.context_length
         if self.survey.offer.remote:
-            return candidate.settings.context_length
+            return candidate.config.generation.context_length
         return await self._contexts.forecast(candidate)
 
     def idle_seconds(self, instance: Instance) -> float:
@@ -101,7 +101,7 @@ class Model:
     @contextmanager
     def admitted(self, count: int, already: int = 0) -> Iterator[None]:
         """A request with more sequences than the queue holds is let in when it is alone."""
-        running = (self.default.settings if self.default else EngineConfig).max_sequences
+        running = (self.default.config if self.default else ModelConfig()).concurrency
         if count and self.sequences > already and self.sequences + count > running + self._limits.max_queue:
             raise OverloadedError(
                 f"The queue for '{self.name}' is full, at {self._limits.max_queue}; try again shortly."
@@ -233,8 +233,8 @@ class Model:
         try:
             replaced = self._outdated() if newest else []
             candidate = instance.candidate
-            settings = candidate.settings if self.survey.offer.remote else self._contexts.settings(candidate)
-            await load(instance, settings, replaced, self._start_worker, self._ledger, self._limits)
+            config = candidate.config if self.survey.offer.remote else self._contexts.config(candidate)
+            await load(instance, config, replaced, self._start_worker, self._ledger, self._limits)
         except ModelError as error:
             if self._setbacks.failed_to_load(instance.candidate, error):
                 logger.error("%s can't be loaded: %s", instance.version, error)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import ModelConfig
 from ovserve.converters.source import stamp
 from ovserve.errors import ModelError
 from ovserve.repository.checksums import last_change
@@ -28,7 +28,7 @@ class Policy:
 class Offer:
     name: str
     home: Path
-    settings: Mapping[str, Any] = field(default_factory=dict)  # fields of `EngineConfig`, over the model's own
+    settings: Mapping[str, Any] = field(default_factory=dict)  # for `ModelConfig.of`, over the model's own
     policy: Policy | None = None  # with none, older versions load only when a request names them
     preload: bool = False
     idle_seconds: float | None = None  # 0 is never
@@ -47,7 +47,7 @@ class Candidate:
     version: Version
     kind: Kind
     stamp: str
-    settings: EngineConfig = field(hash=False)
+    config: ModelConfig = field(hash=False)
     modified: float = field(compare=False)
     touched: int = field(compare=False)  # it moves even if a file is mended with its old size and time
 
@@ -75,9 +75,9 @@ def survey(offer: Offer) -> Survey:
         problems.append(f"{offer.home} has no version {number}, which its policy names; add it, or change the policy.")
     for version in versions:
         try:
-            settings = EngineConfig(**version.settings | dict(offer.settings))
+            config = ModelConfig.of(**version.settings | dict(offer.settings))
             times = version.folder.stat().st_mtime, last_change(version.files)
-            candidates.append(Candidate(version, version.kind, stamp(version.files), settings, *times))
+            candidates.append(Candidate(version, version.kind, stamp(version.files), config, *times))
         except ModelError as error:
             problems.append(str(error))
         except OSError as error:

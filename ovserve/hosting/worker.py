@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Protocol
 
 from ovserve.backends.backend import Tensors
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import ModelConfig
 from ovserve.common.events import TokenEngine
 from ovserve.common.status import Status
 from ovserve.common.tensors import Signature, Tensor
@@ -26,7 +26,7 @@ class Worker(TokenEngine, Protocol):
     def held(self) -> int:
         """Bytes of this machine's RAM that its end would free."""
 
-    async def open(self, version: Version, settings: EngineConfig, ram: int) -> Opened: ...
+    async def open(self, version: Version, config: ModelConfig, ram: int) -> Opened: ...
 
     async def load(self, ram: int, limit: int, on_gpu: int = 0) -> Loaded: ...
 

@@ -46,7 +46,7 @@ def read_graph(path: Path) -> Graph:
         raise ModelError(f"{path} is unreadable, cut short or not a graph in protobuf's text format.") from error
     files = path.parent / str(options.pop("models_path", "."))
     settings = translate(options | {"task": _CALCULATORS[calculators[0]][0]}, str(path))
-    return Graph(files, settings | {"unstated_pooling": "cls"})  # as OVMS pools
+    return Graph(files, settings | {"default_pooling": "cls"})  # as OVMS pools
 
 
 def write_graph(path: Path, task: str, options: Mapping[str, str]) -> None:

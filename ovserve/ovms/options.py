@@ -1,4 +1,4 @@
-"""OVMS's options for one model, as fields of our config. Its flags, config.json and graph.pbtxt share their names."""
+"""OVMS's options for one model, as our settings. Its flags, config.json and graph.pbtxt share their names."""
 
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
@@ -6,12 +6,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from ovserve.common.config import EngineConfig, Pooling
+from ovserve.common.config import Pooling
 from ovserve.errors import ModelError
 
 _Count = Annotated[int, Meta(ge=1)]
 _Size = Annotated[float, Meta(ge=0, le=2**31)]
 _ByInput = str | dict[str, str]
+# A longer step would gain no speed, and would widen the gaps in other streams.
+_MAX_STEP_TOKENS = 256
 TASKS = {"text_generation": "generation", "embeddings": "embeddings", "rerank": "rerank"}
 
 
@@ -35,8 +37,7 @@ _READERS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "task": ("task", lambda value: TASKS[_typed(Literal[tuple(TASKS)])(value)]),
     "plugin_config": ("plugin_config", _json(dict[str, Any])),
     "max_num_seqs": ("max_sequences", _typed(_Count)),
-    # A longer step would gain no speed, and would widen the gaps in other streams.
-    "max_num_batched_tokens": ("step_tokens", lambda value: min(_typed(_Count)(value), EngineConfig.step_tokens)),
+    "max_num_batched_tokens": ("step_tokens", lambda value: min(_typed(_Count)(value), _MAX_STEP_TOKENS)),
     "cache_size": ("cache_limit", lambda value: int(_typed(_Size)(value) * 2**30) or None),
     "max_tokens_limit": ("max_tokens", _typed(_Count)),
     "enable_prefix_caching": ("prefix_cache", _typed(bool)),

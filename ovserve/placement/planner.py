@@ -284,9 +284,9 @@ class Planner:
         """The gather form's scratch grows with the tokens in a step, so that is what bounds it."""
         stages = sum(self._gathers(stage) and stage.stage.name in on_gpu for stage in self.size.stages)
         if not (self.gpu and stages):
-            return self.settings.step_tokens
+            return self.settings.step_tokens or 256
         room = min(_GATHER_SCRATCH_BYTES, self.gpu.memory // 8) // (_GATHER_BUFFERS * stages)
-        return max(1, min(self.settings.step_tokens, min(room, self.gpu.max_buffer) // self._gathered_bytes))
+        return max(1, min(self.settings.step_tokens or 256, min(room, self.gpu.max_buffer) // self._gathered_bytes))
 
     def _scratch(self, stage: StageSize, tokens: int) -> int:
         """Each compiled stage has buffers of its own, which its layers share."""

@@ -52,7 +52,7 @@ class Version:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The fields of `EngineConfig` that its own files give."""
+        """What its own files give for `ModelConfig.of`."""
         origin = {"task": read_record(self.folder / ORIGIN, Origin).task} if (self.folder / ORIGIN).is_file() else {}
         return origin | (read_graph(self.graph).settings if self.graph else {})
 

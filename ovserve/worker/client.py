@@ -11,7 +11,7 @@ import psutil
 from msgspec import Struct
 
 from ovserve.backends.backend import Tensors
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import ModelConfig
 from ovserve.common.events import Cancel, Deliver, Prompt
 from ovserve.common.request import SamplingParams
 from ovserve.common.status import Status
@@ -63,9 +63,9 @@ class ProcessWorker:
             return held_memory(self.pid)
         return 0
 
-    async def open(self, version: Version, settings: EngineConfig, ram: int) -> Opened:
+    async def open(self, version: Version, config: ModelConfig, ram: int) -> Opened:
         """Hashing, adopting an export and reading a model happen now, and may take what the machine has."""
-        return await self._ask_watched(Open(version, settings, ram, *log_settings()), sys.maxsize)
+        return await self._ask_watched(Open(version, config, ram, *log_settings()), sys.maxsize)
 
     async def load(self, ram: int, limit: int, on_gpu: int = 0) -> Loaded:
         """It plans for `ram` and for that much of a card, and is stopped if it passes `limit`."""
@@ -147,7 +147,7 @@ class ProcessWorker:
         self._replies.put_nowait(None)
         return self._verdict or _fate(status)
 
-    def _receive(self, message: Any) -> None:
+    def _receive(self, message: messages.Message) -> None:
         match message:
             case Token(number, sampled):
                 self._receivers.get(number, _ignore)(sampled)

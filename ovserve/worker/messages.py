@@ -1,13 +1,12 @@
 """What a server and its worker tell each other over a pair of pipes: MessagePack, each message after its length."""
 
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from ovserve.backends.backend import Needs
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import ModelConfig
 from ovserve.common.events import Prompt, Sampled
 from ovserve.common.manifest import Task
 from ovserve.common.request import SamplingParams
@@ -32,7 +31,7 @@ class Open(_Message):
     """Answered by `Opened` or `Refused`."""
 
     version: Version
-    settings: EngineConfig
+    config: ModelConfig
     ram: int  # the most that it could be given
     log_level: int
     log_file: str | None
@@ -110,13 +109,11 @@ class Heartbeat(_Message):
     status: Status
 
 
-_ToWorker = Open | Load | Pixels | Submit | Call | Abort
-_ToServer = Started | Opened | Loaded | Refused | Token | Result | Failed | Heartbeat
+ToWorker = Open | Load | Pixels | Submit | Call | Abort
+ToServer = Started | Opened | Loaded | Refused | Token | Result | Failed | Heartbeat
+Message = ToWorker | ToServer
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=str)
-_DECODER = msgspec.msgpack.Decoder(
-    _ToWorker | _ToServer,
-    dec_hook=lambda kind, text: kind(text),
-)
+_DECODER = msgspec.msgpack.Decoder[Message](Message, dec_hook=lambda kind, text: kind(text))
 
 
 def encode(message: Struct) -> bytearray:
@@ -126,5 +123,6 @@ def encode(message: Struct) -> bytearray:
     return frame
 
 
-def decode(body: bytes) -> Any:
+def decode(body: bytes) -> Message:
+
     return _DECODER.decode(body)

@@ -7,26 +7,40 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import IO, Any
+from typing import IO, TypeVar
 
 from msgspec import Struct, structs
 
-from ovserve.backends.backend import Tensors
+from ovserve.backends.backend import GenerationBackend, TensorEngine, Tensors
 from ovserve.backends.opening import open_backend
-from ovserve.common.events import Event, Prompt, Sampled
+from ovserve.common.events import Cancel, Event, LocalEngine, Prompt, Sampled
 from ovserve.common.status import StepClock
 from ovserve.errors import DamagedError, EngineError, ModelError, RequestError
 from ovserve.system.logs import start_logging
 from ovserve.system.posix import trim_heap
 from ovserve.worker import messages
-from ovserve.worker.messages import Abort, Call, Failed, Heartbeat, Loaded, Opened, Refused, Result, Submit, Token
+from ovserve.worker.messages import (
+    Abort,
+    Call,
+    Failed,
+    Heartbeat,
+    Load,
+    Loaded,
+    Message,
+    Open,
+    Opened,
+    Refused,
+    Result,
+    Submit,
+    Token,
+)
 from ovserve.worker.sender import Sender
 
+M = TypeVar("M", bound=Message)
 HEARTBEAT_SECONDS = 0.25
 # With this many messages unread, of about 200 bytes each, a reply is ended rather than kept in memory.
 _MAX_BACKLOG = 100_000
@@ -36,11 +50,14 @@ _LARGE_BYTES = 1 << 20
 
 
 class Service:
+    # Loading sets one of these, and the server then sends only the requests that it takes.
+    _token_engine: LocalEngine
+    _tensor_engine: TensorEngine
+
     def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
         self._incoming, self._sender = incoming, Sender(outgoing)
-        self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._cancels: dict[int, Callable[[], object]] = {}
-        self._engine: Any = None
+        self._orders: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._cancels: dict[int, Cancel] = {}
         self._prompt: Prompt | None = None
         self._pixels: list[bytes] = []
         self._large: set[int] = set()
@@ -51,11 +68,11 @@ class Service:
         self._send(messages.Started(os.getpid()))
         threading.Thread(target=self._listen, daemon=True).start()
         try:
-            self._send(self._load())
+            engine = self._load()
         except (ModelError, OSError) as error:
             return self._send(Refused(str(error), isinstance(error, DamagedError)))
         gc.freeze()  # so that a collection looks only at what requests have made
-        while not (status := self._engine.status()).faulted:
+        while not (status := engine.status()).faulted:
             self._send(Heartbeat(structs.replace(status, step_seconds=max(status.step_seconds, self._clock.seconds))))
             if time.monotonic() - self._large_ended_at >= self._tidy_after:
                 self._tidy_after = 2 * self._tidy_after + HEARTBEAT_SECONDS
@@ -65,16 +82,26 @@ class Service:
                 self._orders.get(timeout=HEARTBEAT_SECONDS)
         return self._sender.flush()
 
-    def _load(self) -> Loaded:
-        order = self._orders.get()
+    def _load(self) -> LocalEngine | TensorEngine:
+        order = self._next_order(Open)
         start_logging(order.log_level, order.log_file)
-        backend = open_backend(order.version, order.settings)
-        self._send(Opened(backend.task, backend.text_folder, backend.needs(order.ram)))
-        grant = self._orders.get()
-        needs, self._engine = backend.needs(grant.ram), backend.start(grant.ram, on_gpu=grant.on_gpu)
-        if backend.task == "generation":
-            return Loaded(needs, self._engine.context_length, self._engine.lacks)
-        return Loaded(needs, signature=self._engine.signature)
+        backend = open_backend(order.version, order.config)
+        text_folder = backend.text_folder if isinstance(backend, GenerationBackend) else None
+        self._send(Opened(backend.task, text_folder, backend.needs(order.ram)))
+        grant = self._next_order(Load)
+        needs = backend.needs(grant.ram)
+        if isinstance(backend, GenerationBackend):
+            self._token_engine = backend.start(grant.ram, on_gpu=grant.on_gpu)
+            self._send(Loaded(needs, self._token_engine.context_length, self._token_engine.lacks))
+            return self._token_engine
+        self._tensor_engine = backend.start()
+        self._send(Loaded(needs, signature=self._tensor_engine.signature))
+        return self._tensor_engine
+
+    def _next_order(self, kind: type[M]) -> M:
+        if not isinstance(order := self._orders.get(), kind):
+            raise TypeError(f"The server sent {type(order).__name__} in place of {kind.__name__}.")
+        return order
 
     def _listen(self) -> None:
         try:
@@ -86,7 +113,7 @@ class Service:
             os._exit(1)
         os._exit(0)
 
-    def _obey(self, message: Any, size: int) -> None:
+    def _obey(self, message: Message, size: int) -> None:
         if isinstance(message, Submit | Call) and (size > _LARGE_BYTES or self._pixels):
             self._large.add(message.id)
         match message:
@@ -98,11 +125,12 @@ class Service:
                     prompt = replace(prompt, images=tuple(replace(image, pixels=data) for image, data in images))
                     self._pixels = []
                 self._prompt = prompt or self._prompt
-                self._cancels[number] = self._engine.submit(
+                assert self._prompt
+                self._cancels[number] = self._token_engine.submit(
                     self._prompt, options, index, partial(self._deliver, number)
                 )
             case Call(number, inputs):
-                future = self._engine.call(inputs)
+                future = self._tensor_engine.call(inputs)
                 self._cancels[number] = future.cancel
                 future.add_done_callback(partial(self._answer, number))
             case Abort(number):
@@ -112,7 +140,7 @@ class Service:
             case _:
                 self._orders.put(message)
 
-    def _forget(self, number: int) -> Callable[[], object] | None:
+    def _forget(self, number: int) -> Cancel | None:
         if number in self._large:
             self._large.discard(number)
             self._large_ended_at, self._tidy_after = time.monotonic(), 0

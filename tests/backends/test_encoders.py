@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import ovserve
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import ModelConfig
 from tests.support.forks import after_main_thread, lines_of
 from tests.support.models import TOY, write_random_model
 from tests.support.server import served
@@ -161,9 +161,7 @@ def test_pooling_is_never_guessed(root, tmp_path):
 
 @pytest.mark.slow
 def test_a_qwen_reranker_gets_its_prompt(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "ovserve.encoder.EngineConfig", partial(EngineConfig, exact=True)
-    )  # bfloat16 upsets random weights
+    monkeypatch.setattr(ModelConfig, "of", partial(ModelConfig.of, exact=True))  # bfloat16 upsets random weights
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     source = write_random_model(tmp_path / "qwen", {"model_type": "qwen3", "num_key_value_heads": 2, **sizes})
     shutil.copy(TOY / "tokenizer_config.json", source)

@@ -81,7 +81,7 @@ def test_a_promise_stands_as_free_memory_moves_unless_it_no_longer_fits(toy):
     short = forecast(215)
     assert short < first == forecast(400)
     contexts.loaded(candidate, short)
-    assert forecast(4000) == contexts.settings(candidate).context_length == short
+    assert forecast(4000) == contexts.config(candidate).generation.context_length == short
 
 
 def test_an_export_is_forecast_without_being_adopted(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ import pytest
 import ovserve
 from ovserve.backends.opening import open_backend
 from ovserve.cli.main import main
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import EngineConfig, ModelConfig
 from ovserve.converters.source import FolderSource
 from ovserve.engine.image_encoder import ImageEncoder
 from ovserve.engine.stored_model import StoredModel
@@ -234,7 +234,7 @@ def test_an_export_with_a_hole_is_refused(tmp_path):
     verify(version)
     zero_half(folder / "openvino_model.bin")
     with pytest.raises(DamagedError, match="zeros in place of weights"):
-        open_backend(version, EngineConfig("CPU"))
+        open_backend(version, ModelConfig.of(device="CPU"))
 
 
 @pytest.mark.parametrize("kind", ["export", "classic"])
@@ -270,7 +270,9 @@ def test_a_file_in_the_hubs_cache_is_held_to_its_name(tmp_path):
 
 def test_removing_an_export_leaves_nothing_of_it_in_the_cache(tmp_path, own_cache):
     unpack("qwen2", tmp_path / "repo/m")
-    backend = open_backend((repository := ovserve.Repository(tmp_path / "repo")).find("m"), EngineConfig("CPU"))
+    backend = open_backend(
+        (repository := ovserve.Repository(tmp_path / "repo")).find("m"), ModelConfig.of(device="CPU")
+    )
     (stages := gpu_cache._model_folder(backend.stored.manifest.digest)).mkdir(parents=True)
     (stages / "stage.blob").touch()
     del backend

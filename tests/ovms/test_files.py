@@ -27,7 +27,7 @@ def test_a_graph(tmp_path, saved):
         "cache_limit": 1 << 30,
         "prefix_cache": False,
         "max_tokens": 100,
-        "unstated_pooling": "cls",
+        "default_pooling": "cls",
     }
 
 

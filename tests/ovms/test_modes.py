@@ -46,7 +46,7 @@ def test_a_model_is_served_under_the_name_of_its_pull(root, offered, toy):
     run("--pull --source_model org/toy --model_repository_path models --model_name n")
     shutil.copytree(toy.folder, root / "org/toy/2")
     served = offered("--model_repository_path models --model_name n --target_device AUTO:GPU,CPU")["n"]
-    assert (served.version.folder.resolve(), served.settings.device) == (root / "org/toy/2", "AUTO:GPU,CPU")
+    assert (served.version.folder.resolve(), served.config.generation.device) == (root / "org/toy/2", "AUTO:GPU,CPU")
     assert offered("--model_repository_path models --model_name org/toy")["org/toy"].number == 2
     run("--add_to_config --model_repository_path models --model_name n")
     assert offered("--config_path models/config.json")["n"].number == 2

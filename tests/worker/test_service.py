@@ -33,7 +33,7 @@ def stalled():
     reading, writing = os.pipe()
     with os.fdopen(writing, "wb") as outgoing, ThreadPoolExecutor() as pool, os.fdopen(reading, "rb") as pipe:
         worker = service.Service(io.BytesIO(), outgoing)
-        worker._engine = engine = Engine()
+        worker._token_engine = engine = Engine()
         for number in range(2):
             worker._obey(Submit(number, Prompt([1]), SamplingParams(), number), 0)
         pool.submit(engine.run).result(timeout=30)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from ovserve.backends.native import NativeBackend
-from ovserve.common.config import EngineConfig
+from ovserve.common.config import EngineConfig, ModelConfig
 from ovserve.errors import ModelError
 from ovserve.worker import client as worker_client
 from ovserve.worker.client import ProcessWorker
@@ -44,7 +44,7 @@ def load(version, limit=8 << 30, hang_seconds=120, *, opened=True):
         worker = await ProcessWorker.start(hang_seconds)
         try:
             if opened:
-                await worker.open(version, EngineConfig("CPU"), limit)
+                await worker.open(version, ModelConfig.of(device="CPU"), limit)
             await worker.load(limit, limit)
             assert Path(f"/proc/{worker.pid}/fd/0").resolve() == Path(os.devnull)  # or DLLs would wait for it
             return Path(f"/proc/{worker.pid}/status").read_text().split()

@@ -42,7 +42,7 @@ def show(candidate: Candidate, context_length: int | None) -> Json:
     template, capabilities, family = "", list[str](), tagged["details"]["family"]
     if candidate.kind != "classic":
         source = FolderSource(files)
-        template, task = read_template(source) or "", candidate.settings.task or read_task(source)
+        template, task = read_template(source) or "", candidate.config.task or read_task(source)
         sees = source.has("vision.xml" if source.has(MANIFEST) else "openvino_vision_embeddings_pos_model.xml")
         thinks = detect_format(template).thinking.start in template
         able = {"completion": True, "tools": template, "thinking": thinks, "vision": sees}
