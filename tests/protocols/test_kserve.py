@@ -1,5 +1,6 @@
 import json
 import queue
+import runpy
 import shutil
 
 import grpc
@@ -8,7 +9,7 @@ import onnx
 import pytest
 import tritonclient.grpc
 import tritonclient.http
-from google.protobuf import descriptor_pool, message_factory
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from onnx import helper
@@ -18,7 +19,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from ovserve.graphs.runtime import ops
 from ovserve.protocols.kserve import schema
 from tests.support.classic import infer, save, write_scaler
-from tests.support.models import user
+from tests.support.models import ROOT, user
 from tests.support.server import eventually, served
 
 COUNT = "<|im_start|>user\nCount from 8 to 11<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
@@ -246,6 +247,26 @@ def test_every_field_is_as_tritons_client_has_it():
             for f in message.fields
         }
 
-    for name in schema._MESSAGES:
-        theirs = descriptor_pool.Default().FindMessageTypeByName(f"inference.{name}")
-        assert fields(schema.message_type(name).DESCRIPTOR) <= fields(theirs), name
+    ours = schema.POOL.FindFileByName("inference.proto")
+    messages = list(ours.message_types_by_name.values())
+    for message in messages:
+        messages += message.nested_types
+        theirs = descriptor_pool.Default().FindMessageTypeByName(message.full_name)
+        assert fields(message) <= fields(theirs), message.full_name
+
+
+def test_every_call_and_data_type_is_as_tritons_client_has_it():
+    def facts(pool):
+        calls = {
+            (m.name, m.input_type.full_name, m.output_type.full_name, m.client_streaming, m.server_streaming)
+            for m in pool.FindServiceByName(schema.SERVICE).methods
+        }
+        return calls | {(value.name, value.number) for value in pool.FindEnumTypeByName("inference.DataType").values}
+
+    assert facts(schema.POOL) <= facts(descriptor_pool.Default())
+
+
+def test_the_descriptors_are_those_of_the_proto_file(tmp_path):
+    runpy.run_path(ROOT / "scripts/compile_proto.py")["compile_to"](target := tmp_path / "fresh")
+    fresh = descriptor_pb2.FileDescriptorSet.FromString(target.read_bytes())
+    assert fresh == schema.DESCRIPTORS, "run scripts/compile_proto.py"
