@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ovserve import ModelError, RequestError
+from ovserve.catalog.ovms_config import read_config
 from ovserve.chat.formats import FORMATS
 from ovserve.chat.images import ImageReader
 from ovserve.chat.media import read_media
@@ -23,7 +24,6 @@ from ovserve.converters.shards import Shards
 from ovserve.converters.source import FolderSource
 from ovserve.graphs.families import read_architecture
 from ovserve.graphs.stored_weights import StoredWeights
-from ovserve.ovms.config import read_config
 from ovserve.ovms.graph import read_graph
 from ovserve.protocols.http import parse_json
 from ovserve.protocols.kserve.rest_tensors import Exchange

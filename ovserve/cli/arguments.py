@@ -147,7 +147,7 @@ def listed(text: str) -> tuple[str, ...]:
 
 
 def version_policy(text: str) -> tuple[int | None, tuple[int, ...]]:
-    """The fields of a `Policy`."""
+    """The fields of a `VersionPolicy`."""
     if not (match := re.fullmatch(r"all|(latest)(?::([1-9]\d*))?|specific:([1-9]\d*(?:,[1-9]\d*)*)", text.lower())):
         raise argparse.ArgumentTypeError(f"'{text}' is not all, latest, latest:2 or specific:1,3")
     return int(match[2] or 1) if match[1] else None, tuple(map(int, listed(match[3] or "")))

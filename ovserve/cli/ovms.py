@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ovserve.catalog.entries import Catalog, CatalogEntry, with_context_ceiling
+from ovserve.catalog.ovms_config import read_config, read_entry
 from ovserve.cli import arguments
 from ovserve.cli.common import given_fields, given_settings
 from ovserve.cli.models import print_models
@@ -20,8 +22,6 @@ from ovserve.converters.formats import GGUF
 from ovserve.errors import ModelError
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.limits import Limits
-from ovserve.hosting.offers import Catalogue, Offer, for_many
-from ovserve.ovms.config import read_config, read_entry
 from ovserve.ovms.options import NAMES
 from ovserve.protocols.server import Listener, serve_forever
 from ovserve.repository.repository import Repository
@@ -67,12 +67,12 @@ def run_as_ovms(line: list[str]) -> None:
     if options.pull:
         return print(f"{options.source_model} is in {options.model_path}")
 
-    access, catalogue = (
+    access, catalog = (
         read_access(options, "OVSERVE_API_KEY", "API_KEY"),
-        _catalogue(options, repository, model_options),
+        _catalog(options, repository, model_options),
     )
-    settings = for_many(own) if options.config_path else own
-    host = ModelHost(partial(_with_settings, catalogue, settings), Limits(**given_fields(options, Limits)))
+    settings = with_context_ceiling(own) if options.config_path else own
+    host = ModelHost(partial(_with_settings, catalog, settings), Limits(**given_fields(options, Limits)))
     pairs = (options.rest_bind_address, options.rest_port), (options.grpc_bind_address, options.port)
     if any(port and not addresses for addresses, port in pairs):
         logger.info(
@@ -107,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _catalogue(options: argparse.Namespace, repository: Repository, model_options: dict[str, Any]) -> Catalogue:
+def _catalog(options: argparse.Namespace, repository: Repository, model_options: dict[str, Any]) -> Catalog:
     single = {
         name: vars(options)[name] for name in ("model_name", "model_path", "model_version_policy", "source_model")
     }
@@ -121,9 +121,9 @@ def _catalogue(options: argparse.Namespace, repository: Repository, model_option
         raise ModelError("Give --model_name with --model_path, or --source_model, or --config_path.")
     fields = {"name": options.model_name, "base_path": options.model_path} | model_options
     folder = Path.cwd() if options.model_path else repository.root
-    offer = read_entry(fields | {"model_version_policy": options.model_version_policy}, folder, WHERE)
-    return lambda: [offer]
+    entry = read_entry(fields | {"model_version_policy": options.model_version_policy}, folder, WHERE)
+    return lambda: [entry]
 
 
-def _with_settings(catalogue: Catalogue, settings: Mapping[str, Any]) -> list[Offer]:
-    return [replace(offer, settings={**offer.settings, **settings}) for offer in catalogue()]
+def _with_settings(catalog: Catalog, settings: Mapping[str, Any]) -> list[CatalogEntry]:
+    return [replace(entry, settings={**entry.settings, **settings}) for entry in catalog()]

@@ -6,16 +6,17 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from ovserve.catalog.ovms_editing import add_to_config, remove_from_config
 from ovserve.common.manifest import CONFIG
+from ovserve.converters.addresses import open_source
 from ovserve.converters.adoption.weights import is_export
-from ovserve.converters.source import FolderSource, open_source
+from ovserve.converters.source import FolderSource
 from ovserve.converters.tasks import read_task
 from ovserve.errors import ModelError
-from ovserve.ovms.aliases import add_alias, folder_of
-from ovserve.ovms.editing import add_to_config, remove_from_config
 from ovserve.ovms.graph import GRAPH, write_graph
 from ovserve.ovms.options import translate
 from ovserve.repository import names
+from ovserve.repository.aliases import add_alias, folder_of
 from ovserve.repository.layouts import problems_in, versions_in
 from ovserve.repository.repository import Repository
 

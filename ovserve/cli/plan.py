@@ -6,7 +6,7 @@ import msgspec
 
 from ovserve.cli.common import given_fields, print_table
 from ovserve.common.config import EngineConfig
-from ovserve.converters.source import open_source
+from ovserve.converters.addresses import open_source
 from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import ModelError, format_size
 from ovserve.graphs.kernels.isa import best_isa

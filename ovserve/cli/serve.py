@@ -4,10 +4,10 @@ import asyncio
 import logging
 from argparse import Namespace
 
+from ovserve.catalog.entries import VersionPolicy, chosen_models, whole_repository
 from ovserve.cli.common import given_fields, given_settings
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.limits import Limits
-from ovserve.hosting.offers import Policy, chosen_models, whole_repository
 from ovserve.protocols.access import Access, read_key
 from ovserve.protocols.server import Listener, serve_forever
 from ovserve.repository.repository import Repository
@@ -18,12 +18,12 @@ def serve(options: Namespace) -> None:
     start_logging(logging.INFO)
     access = read_access(options, "OVSERVE_API_KEY")
     repository, settings = Repository(options.repo), given_settings(options)
-    policy = options.version_policy and Policy(*options.version_policy)
+    policy = options.version_policy and VersionPolicy(*options.version_policy)
     if options.models:
-        catalogue = chosen_models(repository, options.models, settings, policy)
+        catalog = chosen_models(repository, options.models, settings, policy)
     else:
-        catalogue = whole_repository(repository, settings, policy)
-    host = ModelHost(catalogue, Limits(**given_fields(options, Limits)), None if options.models else repository)
+        catalog = whole_repository(repository, settings, policy)
+    host = ModelHost(catalog, Limits(**given_fields(options, Limits)), None if options.models else repository)
     listen(host, access, options)
 
 

@@ -14,10 +14,10 @@ import msgspec
 from ovserve.backends.encoder_context import encoder_context
 from ovserve.backends.genai_sizes import genai_sizes
 from ovserve.backends.opening import is_native, task_of
+from ovserve.catalog.scanning import Candidate
 from ovserve.common.config import EngineConfig, ModelConfig
 from ovserve.converters.source import FolderSource
 from ovserve.hosting.ledger import Ledger
-from ovserve.hosting.offers import Candidate
 from ovserve.placement.contexts import steady_context
 from ovserve.placement.gpus import Gpu
 from ovserve.placement.sizes import ModelSize, estimate_folder

@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from weakref import WeakKeyDictionary
 
+from ovserve.catalog.entries import Catalog
+from ovserve.catalog.scanning import EntryScan, scan_entry
 from ovserve.common.manifest import Task
 from ovserve.errors import ModelError, RequestError, UnavailableError, UnknownModelError
 from ovserve.hosting.budget import Budget, Lanes
@@ -16,7 +18,6 @@ from ovserve.hosting.limits import Limits
 from ovserve.hosting.memory import MemoryKeeper
 from ovserve.hosting.metrics import Metrics
 from ovserve.hosting.model import Model
-from ovserve.hosting.offers import Catalogue, Survey, survey
 from ovserve.hosting.worker import StartWorker
 from ovserve.repository.names import is_version
 from ovserve.repository.repository import Repository
@@ -30,7 +31,7 @@ _TEND_SECONDS = 0.1
 class ModelHost:
     def __init__(
         self,
-        catalogue: Catalogue,
+        catalog: Catalog,
         limits: Limits,
         repository: Repository | None = None,
         start_worker: StartWorker = ProcessWorker.start,
@@ -41,7 +42,7 @@ class ModelHost:
         self.draining = False
         self.limits, self.budget = limits, Budget(limits.budget_seconds)
         self.metrics = Metrics(self.models, self.budget)
-        self._catalogue, self._ledger = catalogue, Ledger(limits, self.budget)
+        self._catalog, self._ledger = catalog, Ledger(limits, self.budget)
         self.memory, self._lanes = MemoryKeeper(self._ledger, self.budget), WeakKeyDictionary[Model, Lanes]()
         self.memory.check()
         self._leaving: dict[Model, asyncio.Task[None]] = {}
@@ -62,15 +63,15 @@ class ModelHost:
             await model.settled()
 
     async def scan(self) -> bool:
-        """Look at the disk. True if anything has changed; a catalogue that can't be read changes nothing."""
+        """Look at the disk. True if anything has changed; a catalog that can't be read changes nothing."""
         asked_at = time.monotonic()
         async with self._scanning:
             if self._scanned_at > asked_at:  # one that began after the asking has just finished
                 return False
             self._scanned_at = time.monotonic()
-            surveys = await asyncio.to_thread(lambda: [survey(offer) for offer in self._catalogue()])
-            self._report({problem for found in surveys for problem in found.problems})
-            return self._update({s.offer.name: s for s in surveys if s.present or s.offer.preload})
+            scans = await asyncio.to_thread(lambda: [scan_entry(entry) for entry in self._catalog()])
+            self._report({problem for found in scans for problem in found.problems})
+            return self._update({s.entry.name: s for s in scans if s.present or s.entry.preload})
 
     async def offered(self) -> list[Model]:
         await self._refresh()
@@ -132,18 +133,18 @@ class ModelHost:
         self.models[name].find(number := int(version) if at else None)
         return self.models[name], number
 
-    def _update(self, surveys: dict[str, Survey]) -> bool:
-        changed = surveys != {name: model.survey for name, model in self.models.items()}
-        for name in self.models.keys() - surveys.keys():
+    def _update(self, scans: dict[str, EntryScan]) -> bool:
+        changed = scans != {name: model.scan for name, model in self.models.items()}
+        for name in self.models.keys() - scans.keys():
             logger.info("'%s' is no longer on offer.", name)
             model = self.models.pop(name)
             self._leaving[model] = asyncio.create_task(model.unload())
         self._leaving = {model: task for model, task in self._leaving.items() if not task.done()}
-        self._ledger.shared = len(surveys) > 1 or any(s.offer.policy and len(s.present) > 1 for s in surveys.values())
-        for name, found in surveys.items():
+        self._ledger.shared = len(scans) > 1 or any(s.entry.policy and len(s.present) > 1 for s in scans.values())
+        for name, found in scans.items():
             if name not in self.models:
                 self.models[name] = Model(found, self._start_worker, self._ledger, self.limits)
-            self.models[name].survey = found
+            self.models[name].scan = found
         return changed
 
     def _report(self, problems: set[str]) -> None:

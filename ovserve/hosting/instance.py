@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ovserve.backends.backend import Needs
+from ovserve.catalog.scanning import Candidate
 from ovserve.chat.model import LoadedModel
 from ovserve.common.manifest import Task
-from ovserve.hosting.offers import Candidate
 from ovserve.hosting.worker import Worker
 
 

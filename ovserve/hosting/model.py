@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Literal
 
+from ovserve.catalog.entries import VersionPolicy
+from ovserve.catalog.scanning import Candidate, EntryScan
 from ovserve.common.config import ModelConfig
 from ovserve.converters.source import stamp
 from ovserve.errors import ModelError, OverloadedError, UnavailableError, UnknownModelError
@@ -16,7 +18,6 @@ from ovserve.hosting.instance import Instance
 from ovserve.hosting.ledger import Ledger
 from ovserve.hosting.limits import Limits
 from ovserve.hosting.loading import load
-from ovserve.hosting.offers import Candidate, Policy, Survey
 from ovserve.hosting.setbacks import Setbacks
 from ovserve.hosting.worker import StartWorker
 
@@ -29,23 +30,23 @@ _SETTLE_SECONDS = 1
 
 
 class Model:
-    def __init__(self, survey: Survey, start_worker: StartWorker, ledger: Ledger, limits: Limits) -> None:
-        self.name, self.survey = survey.offer.name, survey
+    def __init__(self, scan: EntryScan, start_worker: StartWorker, ledger: Ledger, limits: Limits) -> None:
+        self.name, self.scan = scan.entry.name, scan
         self.instances: list[Instance] = []  # loading, ready or draining
         self.sequences = 0  # admitted, whether running or waiting
         self.restarts = 0
         self._start_worker, self._ledger, self._limits, self._setbacks = start_worker, ledger, limits, Setbacks()
         self._contexts = Contexts(ledger)
         self._current: Instance | None = None  # answers the bare name
-        self._warm = survey.offer.preload  # it is meant to be loaded now
+        self._warm = scan.entry.preload  # it is meant to be loaded now
         self._stopped = False
         self._upkeep: asyncio.Task[None] | None = None
 
     @property
     def selected(self) -> list[Candidate]:
         """What the policy serves, oldest first. A broken version gives its place to an older one."""
-        sound = [candidate for candidate in self.survey.candidates if not self._setbacks.is_broken(candidate)]
-        return (sound or self.survey.candidates)[-((self.survey.offer.policy or Policy()).latest or 0) :]
+        sound = [candidate for candidate in self.scan.candidates if not self._setbacks.is_broken(candidate)]
+        return (sound or self.scan.candidates)[-((self.scan.entry.policy or VersionPolicy()).latest or 0) :]
 
     @property
     def default(self) -> Candidate | None:
@@ -56,7 +57,7 @@ class Model:
     @property
     def listed(self) -> list[Candidate]:
         """For each number that a request may name, what would answer it; oldest first."""
-        broken = filter(self._setbacks.is_broken, self.survey.candidates)
+        broken = filter(self._setbacks.is_broken, self.scan.candidates)
         by_number = {c.number: c for c in (*broken, *self.selected, self.default) if c}
         return [by_number[number] for number in sorted(by_number)]
 
@@ -86,7 +87,7 @@ class Model:
         """What a request will get. It loads nothing, and is None for a classic model or one that can't be loaded."""
         if (instance := self._instance_of(candidate)) and instance.ready and instance.task == "generation":
             return instance.worker.context_length
-        if self.survey.offer.remote:
+        if self.scan.entry.remote:
             return candidate.config.generation.context_length
         return await self._contexts.forecast(candidate)
 
@@ -94,8 +95,8 @@ class Model:
         """How long it stays loaded without a request."""
         if instance.keep_seconds is not None:
             return instance.keep_seconds
-        offer = self.survey.offer
-        choices = offer.idle_seconds, self._limits.idle_seconds, 0 if offer.preload else _ON_DEMAND_IDLE_SECONDS
+        entry = self.scan.entry
+        choices = entry.idle_seconds, self._limits.idle_seconds, 0 if entry.preload else _ON_DEMAND_IDLE_SECONDS
         return next(seconds for seconds in choices if seconds is not None) or math.inf
 
     @contextmanager
@@ -160,28 +161,28 @@ class Model:
 
     async def settled(self) -> None:
         """Until what should be loaded is, or has failed."""
-        for _ in range(2):  # a round that is under way may have seen an older survey
+        for _ in range(2):  # a round that is under way may have seen an older scan
             self.tend()
             if self._upkeep:
                 await asyncio.wait([self._upkeep])
 
     def tend(self) -> None:
         """Called often. It unloads what is idle or withdrawn, and loads what is missing or new."""
-        self._setbacks.keep(self.survey.candidates)
-        self._contexts.keep(self.survey.candidates)
+        self._setbacks.keep(self.scan.candidates)
+        self._contexts.keep(self.scan.candidates)
         for instance in self.instances:
             if instance.ready and (reason := self._reason_to_unload(instance)):
                 logger.info("Unloading %s, which %s.", instance.version, reason)
                 instance.retire()
         if self._current and self._current.retired and not self._current.made_way:  # by time, for room, or for good
-            self._warm = self.survey.offer.preload and not self._stopped and not self.survey.candidates
+            self._warm = self.scan.entry.preload and not self._stopped and not self.scan.candidates
             self._current = None
         if self._missing() and (self._upkeep is None or self._upkeep.done()):
             self._upkeep = asyncio.create_task(self._load_missing())
 
     def _reason_to_unload(self, instance: Instance) -> str | None:
         if instance is self._current:
-            if instance.version.number not in self.survey.present and not self._missing():
+            if instance.version.number not in self.scan.present and not self._missing():
                 return "is no longer on offer"
         elif instance.candidate not in self.selected:
             return "is no longer on offer"
@@ -193,11 +194,11 @@ class Model:
         """What to load now, the newest first."""
         if not self._warm:
             return []
-        current, offer = self._current, self.survey.offer
-        wanted = self.selected[::-1] if offer.policy and offer.preload else self.selected[-1:]
+        current, entry = self._current, self.scan.entry
+        wanted = self.selected[::-1] if entry.policy and entry.preload else self.selected[-1:]
         if current and current.ready:
             # An older version takes over only from one that has gone. The others load once, not after each eviction.
-            floor = current.version.number if current.version.number in self.survey.present else 0
+            floor = current.version.number if current.version.number in self.scan.present else 0
             newest = [c for c in wanted[:1] if c.number >= floor and c != current.candidate]
             wanted = newest + [c for c in wanted[1:] if c not in self._setbacks.ever_loaded]
             wanted = [c for c in wanted if not self._setbacks.is_broken(c)]
@@ -233,14 +234,14 @@ class Model:
         try:
             replaced = self._outdated() if newest else []
             candidate = instance.candidate
-            config = candidate.config if self.survey.offer.remote else self._contexts.config(candidate)
+            config = candidate.config if self.scan.entry.remote else self._contexts.config(candidate)
             await load(instance, config, replaced, self._start_worker, self._ledger, self._limits)
         except ModelError as error:
             if self._setbacks.failed_to_load(instance.candidate, error):
                 logger.error("%s can't be loaded: %s", instance.version, error)
             if newest and self._current and self._current.made_way:  # in vain, so it comes back
                 self._current = None
-            if not self.survey.offer.preload and all(map(self._setbacks.is_broken, self.selected)):
+            if not self.scan.entry.preload and all(map(self._setbacks.is_broken, self.selected)):
                 self._warm = bool(self._current and self._current.ready)
             return
         self._setbacks.loaded(candidate)
@@ -251,7 +252,7 @@ class Model:
 
     def _outdated(self) -> list[Instance]:
         """The current version, unless the policy keeps it loaded beside a newer one."""
-        current, policy = self._current, self.survey.offer.policy
+        current, policy = self._current, self.scan.entry.policy
         return [current] if current and current.ready and not (policy and current.candidate in self.selected) else []
 
     def _promote(self, instance: Instance) -> None:

@@ -3,8 +3,8 @@
 import time
 from dataclasses import dataclass
 
+from ovserve.catalog.scanning import Candidate
 from ovserve.errors import DamagedError, ModelError, UnavailableError
-from ovserve.hosting.offers import Candidate
 
 _LONGEST_WAIT_SECONDS = 60
 # A try may hold up the requests of the version that stands in, so those grow rarer still.

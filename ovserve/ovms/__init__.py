@@ -1,1 +1,1 @@
-"""OVMS's options and files. Only the commands that exist to edit a file write to it."""
+"""OVMS's options for a model, and its graph.pbtxt. Only the commands that exist to edit a graph write to it."""

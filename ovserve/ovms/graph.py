@@ -10,8 +10,8 @@ from typing import Any
 from google.protobuf import text_encoding
 
 from ovserve.errors import ModelError
-from ovserve.ovms.files import write_text
 from ovserve.ovms.options import TASKS, translate
+from ovserve.system.atomic_files import write_text
 
 GRAPH = "graph.pbtxt"
 _CALCULATORS = {

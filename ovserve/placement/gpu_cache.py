@@ -1,7 +1,6 @@
 """What is kept of a model on a GPU from one load to the next: its compiled stages, and the canaries' verdict."""
 
 import hashlib
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,11 +9,11 @@ from pathlib import Path
 
 import msgspec
 from filelock import FileLock
-from platformdirs import user_cache_path
 
 from ovserve.graphs.runtime import ov
 from ovserve.placement.canaries.trials import Finding
 from ovserve.placement.gpus import Gpu, driver_version
+from ovserve.repository.gpu_files import gpu_folder
 from ovserve.system import posix
 
 _VERDICT = "verdict.json"
@@ -74,20 +73,11 @@ def opened(digest: str, gpu: Gpu, *, exact: bool) -> Iterator[GpuCache]:
     variant = hashlib.sha256(repr((gpu.name, gpu.design, exact)).encode()).hexdigest()[:16]
     with ExitStack() as stack:
         try:
-            (folder := _model_folder(digest) / variant).mkdir(parents=True, exist_ok=True)
+            (folder := gpu_folder(digest) / variant).mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(folder / "lock"))
         except OSError:  # a home that is read-only
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         yield GpuCache(folder, gpu)
-
-
-def forget(digest: str) -> None:
-    shutil.rmtree(_model_folder(digest), ignore_errors=True)
-
-
-def _model_folder(digest: str) -> Path:
-    # Windows allows a path 260 characters.
-    return user_cache_path("ovserve") / "gpu" / digest[:24]
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -5,10 +5,10 @@ import logging
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from ovserve.catalog.scanning import Candidate
 from ovserve.errors import ModelError
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.model import Model, State
-from ovserve.hosting.offers import Candidate
 from ovserve.protocols.errors import Failure, describe
 from ovserve.protocols.http import Json, json_response
 from ovserve.protocols.openapi import described

@@ -13,6 +13,7 @@ from ovserve.common.manifest import FORMAT, read_manifest
 from ovserve.converters.source import FolderSource
 from ovserve.errors import ModelError
 from ovserve.repository.checksums import forget_records, read_checksums, record_checksums, verify_files
+from ovserve.repository.gpu_files import forget_gpu_files
 from ovserve.repository.staging import publish, staging
 from ovserve.system.held_files import delete_folder
 
@@ -61,10 +62,7 @@ def _delete(folder: Path) -> None:
     for inner in [folder, *folder.glob("**/")]:
         forget_records(inner)
         with suppress(ModelError):  # only an adopted model has a manifest
-            digest = read_manifest(inner).digest
-            from ovserve.placement.gpu_cache import forget  # slow to import
-
-            forget(digest)
+            forget_gpu_files(read_manifest(inner).digest)
     shutil.rmtree(folder, ignore_errors=True)
 
 

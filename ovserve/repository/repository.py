@@ -10,11 +10,13 @@ from platformdirs import user_data_path
 
 from ovserve.common.config import EngineName
 from ovserve.common.manifest import CONFIG, Task
-from ovserve.converters.source import FolderSource, InterruptedPullError, Source, local_path, open_source, split_address
+from ovserve.converters.addresses import local_path, open_source, split_address
+from ovserve.converters.source import FolderSource, InterruptedPullError, Source
 from ovserve.errors import ModelError, UnknownModelError
 from ovserve.repository import names
 from ovserve.repository.checksums import forget_records, record_checksums
 from ovserve.repository.derived import forget_derived
+from ovserve.repository.gpu_files import forget_gpu_files
 from ovserve.repository.layouts import Version, models_in, recognise, versions_in
 from ovserve.repository.removal import remove_folders
 from ovserve.repository.staging import publish, staging
@@ -121,9 +123,7 @@ class Repository:
             forget_derived(source)
             forget_records(source)
         for digest in unshared:
-            from ovserve.placement.gpu_cache import forget  # slow to import
-
-            forget(digest)
+            forget_gpu_files(digest)
         for parent in [parent for version in doomed.values() for parent in Path(version.name, "version").parents[:-1]]:
             with suppress(OSError):  # only if empty
                 (self.root / parent).rmdir()

@@ -10,7 +10,8 @@ import pytest
 from huggingface_hub.utils import httpx
 
 import ovserve
-from ovserve.converters.source import InterruptedPullError, open_source
+from ovserve.converters.addresses import open_source
+from ovserve.converters.source import InterruptedPullError
 from tests.support.checkpoints import LANGUAGE, SHARD, toy_tensors, weights_of
 from tests.support.hub import COMMIT, command, run_cli
 from tests.support.models import TOY, copy_toy, edit_json, unpack

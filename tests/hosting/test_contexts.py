@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from ovserve.backends.genai_sizes import genai_sizes
+from ovserve.catalog.entries import CatalogEntry
+from ovserve.catalog.scanning import scan_entry
 from ovserve.common.config import EngineConfig
 from ovserve.converters.source import FolderSource
 from ovserve.errors import ContextLengthError, ModelError
 from ovserve.hosting.contexts import Contexts
-from ovserve.hosting.offers import Offer, survey
 from ovserve.placement.contexts import steady_context
 from ovserve.placement.gpus import read_profile
 from ovserve.placement.planner import Planner
@@ -68,7 +69,7 @@ def test_on_a_repository_the_option_is_a_ceiling(tmp_path, toy, smol):
 
 
 def test_a_promise_stands_as_free_memory_moves_unless_it_no_longer_fits(toy):
-    (candidate,) = survey(Offer("toy", toy.folder.parent, {"device": "CPU"})).candidates
+    (candidate,) = scan_entry(CatalogEntry("toy", toy.folder.parent, {"device": "CPU"})).candidates
     contexts = Contexts(ledger := SimpleNamespace(shared=False))
 
     def forecast(mib):
@@ -88,7 +89,9 @@ def test_an_export_is_forecast_without_being_adopted(tmp_path, monkeypatch):
     monkeypatch.delattr("ovserve.backends.native.adopted")
     home, ledger = unpack("dense-awq", tmp_path / "m"), SimpleNamespace(shared=False, total=300 << 20)
     forecasts = [
-        asyncio.run(Contexts(ledger).forecast(survey(Offer("m", home, {"device": "CPU", "engine": e})).candidates[0]))
+        asyncio.run(
+            Contexts(ledger).forecast(scan_entry(CatalogEntry("m", home, {"device": "CPU", "engine": e})).candidates[0])
+        )
         for e in ("auto", "genai")
     ]
     assert 512 < forecasts[0] < forecasts[1] == 262_144

@@ -23,9 +23,9 @@ from ovserve.engine.image_encoder import ImageEncoder
 from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import DamagedError
 from ovserve.graphs.kernels import rowwise
-from ovserve.placement import gpu_cache
 from ovserve.repository import checksums
 from ovserve.repository.derived import derived
+from ovserve.repository.gpu_files import gpu_folder
 from ovserve.repository.layouts import model_files
 from ovserve.repository.verification import verify
 from tests.engine.test_image_encoder import blank_image
@@ -44,7 +44,7 @@ def folder(tmp_path, toy):
 
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
-    for module in ("repository.checksums", "repository.derived", "placement.gpu_cache"):
+    for module in ("repository.checksums", "repository.derived", "repository.gpu_files"):
         monkeypatch.setattr(f"ovserve.{module}.user_cache_path", lambda _: tmp_path / "cache")
     return tmp_path / "cache"
 
@@ -273,7 +273,7 @@ def test_removing_an_export_leaves_nothing_of_it_in_the_cache(tmp_path, own_cach
     backend = open_backend(
         (repository := ovserve.Repository(tmp_path / "repo")).find("m"), ModelConfig.of(device="CPU")
     )
-    (stages := gpu_cache._model_folder(backend.stored.manifest.digest)).mkdir(parents=True)
+    (stages := gpu_folder(backend.stored.manifest.digest)).mkdir(parents=True)
     (stages / "stage.blob").touch()
     del backend
     repository.remove("m")

@@ -7,10 +7,10 @@ import openai
 import psutil
 import pytest
 
+from ovserve.catalog.entries import CatalogEntry
 from ovserve.errors import EngineError
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.limits import Limits
-from ovserve.hosting.offers import Offer
 from ovserve.protocols.access import Access
 from ovserve.protocols.server import Listener, serving
 from ovserve.worker import client as worker_client
@@ -83,7 +83,7 @@ def test_a_step_that_fails_or_never_ends_gets_a_new_worker(toy, monkeypatch, fau
     monkeypatch.setattr(worker_client, "_COMMAND", [sys.executable, "-P", "-c", FAULTY.format(fault)])
 
     async def run():
-        host = ModelHost(lambda: [Offer("toy", toy.folder.parent, preload=True)], Limits(hang_seconds=3))
+        host = ModelHost(lambda: [CatalogEntry("toy", toy.folder.parent, preload=True)], Limits(hang_seconds=3))
 
         async def complete(tokens):
             options = {"max_tokens": tokens, "ignore_eos": True}
@@ -134,7 +134,7 @@ def test_a_full_queue_is_a_429_and_a_client_that_leaves_frees_its_place(reposito
 
 def test_a_client_that_stops_reading_is_dropped(toy):
     async def run():
-        host = ModelHost(lambda: [Offer("toy", toy.folder.parent, preload=True)], Limits(reader_seconds=1))
+        host = ModelHost(lambda: [CatalogEntry("toy", toy.folder.parent, preload=True)], Limits(reader_seconds=1))
         async with serving(host, Access(), Listener(("127.0.0.1",), 0), None) as (url,):
             body = json.dumps(
                 {"prompt": "Hi", "max_tokens": 10**5, "ignore_eos": True, "stream": True, "logprobs": 20, "n": 4}

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from ovserve.catalog.entries import CatalogEntry
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.limits import Limits
-from ovserve.hosting.offers import Offer
 from ovserve.protocols.access import Access
 from ovserve.protocols.server import serving
 from ovserve.worker.client import ProcessWorker
@@ -119,7 +119,7 @@ def test_a_version_whose_worker_dies_while_loading_is_tried_again(tmp_path, monk
             return await ProcessWorker.start(hang_seconds)
 
     async def run():
-        host = ModelHost(lambda: [Offer("m", tmp_path / "m")], Limits(), start_worker=start)
+        host = ModelHost(lambda: [CatalogEntry("m", tmp_path / "m")], Limits(), start_worker=start)
         async with serving(host, Access(), None, None), asyncio.timeout(120):
             async with host.use("m") as lease:
                 assert lease.version.number == 1

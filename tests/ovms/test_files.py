@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from ovserve.catalog.entries import VersionPolicy
+from ovserve.catalog.ovms_config import read_config
 from ovserve.errors import ModelError
-from ovserve.hosting.offers import Policy
-from ovserve.ovms.config import read_config
 from ovserve.ovms.graph import read_graph, write_graph
 from tests.support.ovms import LLM_GRAPH
 
@@ -70,8 +70,8 @@ def test_a_config(tmp_path):
         "model_version_policy": {"specific": {"versions": [3]}},
     }
     a, b = config(tmp_path, classic, mediapipe_config_list=[{"name": "org/b"}], idle_unload_timeout_seconds=9)
-    assert (str(a.home), a.settings, a.policy) == ("/models/a", {"parallel_calls": 2}, Policy(specific=(3,)))
-    assert (b.home, b.policy, b.idle_seconds) == (tmp_path / "org/b", Policy(latest=1), 9)
+    assert (str(a.home), a.settings, a.policy) == ("/models/a", {"parallel_calls": 2}, VersionPolicy(specific=(3,)))
+    assert (b.home, b.policy, b.idle_seconds) == (tmp_path / "org/b", VersionPolicy(latest=1), 9)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ import shutil
 import pytest
 
 import ovserve
+from ovserve.catalog.entries import VersionPolicy
+from ovserve.catalog.scanning import scan_entry
 from ovserve.cli import ovms
 from ovserve.cli.main import main
-from ovserve.hosting.offers import Policy, survey
 from tests.support.ovms import LLM_GRAPH
 
 
@@ -24,16 +25,16 @@ def offered(monkeypatch):
     """What a server would load, by name."""
 
     async def serve(host, *_, **__):
-        found.update({offer.name: survey(offer) for offer in host()})
+        found.update({entry.name: scan_entry(entry) for entry in host()})
 
     def read(line):
         found.clear()
         run(f"{line} --rest_port 1")
-        assert not [problem for surveyed in found.values() for problem in surveyed.problems]
-        return {name: surveyed.candidates[-1] for name, surveyed in found.items()} | {"surveys": dict(found)}
+        assert not [problem for scanned in found.values() for problem in scanned.problems]
+        return {name: scanned.candidates[-1] for name, scanned in found.items()} | {"scans": dict(found)}
 
     found = {}
-    monkeypatch.setattr(ovms, "ModelHost", lambda catalogue, _: catalogue)
+    monkeypatch.setattr(ovms, "ModelHost", lambda catalog, _: catalog)
     monkeypatch.setattr(ovms, "serve_forever", serve)
     return read
 
@@ -67,7 +68,7 @@ def test_a_model_is_added_as_ovms_documents(root, offered, monkeypatch, line):
     run(f"{line} --model_name org/toy")
     assert offered("")["org/toy"].version.folder == root / "org/toy/1"
     run("--remove_from_config --model_name org/toy")
-    assert offered("") == {"surveys": {}}
+    assert offered("") == {"scans": {}}
 
 
 def test_an_edit_keeps_the_rest_and_a_refused_one_changes_nothing(root, offered, capsys):
@@ -83,7 +84,7 @@ def test_an_edit_keeps_the_rest_and_a_refused_one_changes_nothing(root, offered,
         "nireq": 2,
     }
     assert json.loads(written := config.read_bytes()) == other | {"model_config_list": [{"config": entry}]}
-    assert offered("--config_path models/config.json")["surveys"]["a"].offer.policy == Policy()
+    assert offered("--config_path models/config.json")["scans"]["a"].entry.policy == VersionPolicy()
     for line, message in (
         (f"{add} é", "already"),
         (f"{add} b --nireq many", "'many' for `nireq`"),

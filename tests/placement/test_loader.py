@@ -15,6 +15,7 @@ from ovserve.engine.paged_segment import CompiledStage, CompileError, PagedSegme
 from ovserve.placement import builder, gpu_cache
 from ovserve.placement.canaries import examiner, process, reference
 from ovserve.placement.gpus import Gpu
+from ovserve.repository.gpu_files import forget_gpu_files
 from tests.support.models import DIRECT
 
 STAND_IN = Gpu("stand-in", 8 << 30, 4 << 30, hw_matmul=True, shares_ram=False, device="CPU")
@@ -39,7 +40,7 @@ class Bench:
         patch.setattr(builder, "CompiledStage", self._compile)
         patch.setattr(process, "examine", self._examine)
         patch.setattr(examiner, "wait_for_kernels", lambda: setattr(self, "switched", True))
-        patch.setattr(gpu_cache, "user_cache_path", lambda _: folder)
+        patch.setattr("ovserve.repository.gpu_files.user_cache_path", lambda _: folder)
         patch.setattr(gpu_cache, "driver_version", lambda _: self.driver)
         patch.setattr("ovserve.placement.gpus.driver_version", lambda _: self.driver)
         patch.setattr("ovserve.placement.gpus.used_memory", lambda _: 0)
@@ -101,7 +102,7 @@ def test_a_verdict_names_its_driver_and_holds_until_that_changes(staged, bench):
     assert (bench.verdict()["driver"], len(bench.verdict()["files"])) == ("1.0", 5)
     bench.driver = "2.0"
     assert (segments(staged), bench.tried, bench.verdict()["driver"]) == (["PagedSegment"], 2 * trials, "2.0")
-    gpu_cache.forget(staged.manifest.digest)
+    forget_gpu_files(staged.manifest.digest)
     assert not list(bench.folder.glob("gpu/*"))
 
 
@@ -207,7 +208,7 @@ def test_near_ties_in_a_router_are_no_fault_but_other_choices_are(staged, bench,
                 super().__init__(architecture, lead)
 
         monkeypatch.setattr(builder, "PagedForm", Unsteady)
-        gpu_cache.forget(staged.manifest.digest)
+        forget_gpu_files(staged.manifest.digest)
 
     routing_with(0.4)
     monkeypatch.setattr(reference, "_TIE", 0.5)  # the toy has too few ties that matter at the real figure

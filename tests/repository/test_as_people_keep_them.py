@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 import ovserve
-from ovserve.converters.source import split_address
+from ovserve.converters.addresses import split_address
 from tests.support.hub import command
 from tests.support.models import TOY
 

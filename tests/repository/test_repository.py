@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import ovserve
-from ovserve.placement import gpu_cache
+from ovserve.repository.gpu_files import gpu_folder
 from tests.support.clock import Clock
 from tests.support.hub import command, run_cli
 from tests.support.models import TOY, copy_toy, edit_json
@@ -39,8 +39,8 @@ def test_removing_takes_only_versions(stocked):
 
 
 def test_compiled_stages_go_with_the_last_copy_of_their_model(stocked, toy, tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu_cache, "user_cache_path", lambda _: tmp_path / ".cache")
-    (stages := gpu_cache._model_folder(toy.manifest.digest)).mkdir(parents=True)
+    monkeypatch.setattr("ovserve.repository.gpu_files.user_cache_path", lambda _: tmp_path / ".cache")
+    (stages := gpu_folder(toy.manifest.digest)).mkdir(parents=True)
     for name, kept in (("toy", True), ("org/toy", False)):
         stocked.remove(name)
         assert stages.exists() == kept

@@ -8,9 +8,10 @@ from importlib.resources import files
 
 import numpy as np
 
-from ovserve.chat.tokenizer import Tokenizer
+from ovserve.common.manifest import TOKENIZER
 from ovserve.engine.paged_segment import CompileError
 from ovserve.errors import format_size, reason_for
+from ovserve.graphs.runtime import text_core
 from ovserve.placement import gpus
 from ovserve.placement.builder import Builder
 from ovserve.placement.canaries.reference import TOLERANCE, Reference, relative_errors
@@ -120,9 +121,9 @@ class Examiner:
     @cached_property
     def _texts(self) -> list[list[int]]:
         vocabulary, folder = self._stored.manifest.vocabulary, files("ovserve.configs.texts")
-        tokenizer = Tokenizer(self._stored.folder, vocabulary)
+        tokenizer = text_core().compile_model(self._stored.folder / TOKENIZER, "CPU", {"ENABLE_MMAP": False})
         texts = [(folder / name).read_text("utf-8") for name in ("prose.txt", "calibration.txt")]
-        return [vocabulary.prompt_prefix + tokenizer.encode(text) for text in texts]
+        return [vocabulary.prompt_prefix + tokenizer(np.array([text]))["input_ids"][0].tolist() for text in texts]
 
 
 def wait_for_kernels() -> None:

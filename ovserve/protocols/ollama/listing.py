@@ -4,6 +4,7 @@ import hashlib
 import time
 from contextlib import suppress
 
+from ovserve.catalog.scanning import Candidate
 from ovserve.chat.formats import detect_format
 from ovserve.common.manifest import CONFIG, MANIFEST
 from ovserve.converters.source import FolderSource
@@ -11,7 +12,6 @@ from ovserve.converters.tasks import read_task
 from ovserve.converters.text_settings import read_template
 from ovserve.errors import ModelError
 from ovserve.hosting.instance import Instance
-from ovserve.hosting.offers import Candidate
 from ovserve.protocols.http import Json
 from ovserve.protocols.ollama.replies import timestamp
 

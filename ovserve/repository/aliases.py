@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from ovserve.common.manifest import read_record
-from ovserve.ovms.files import write_json
 from ovserve.repository import names
 from ovserve.repository.layouts import versions_in
 from ovserve.repository.staging import locked
+from ovserve.system.atomic_files import write_json
 
 _FILE = ".ovserve_names.json"
 

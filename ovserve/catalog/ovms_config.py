@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from ovserve.catalog.entries import CatalogEntry, VersionPolicy
 from ovserve.common.manifest import read_record
 from ovserve.errors import ModelError
-from ovserve.hosting.offers import Offer, Policy
-from ovserve.ovms.aliases import folder_of
 from ovserve.ovms.options import translate
+from ovserve.repository.aliases import folder_of
 
 _Seconds = Annotated[float, Meta(ge=0)]
 
@@ -51,7 +51,7 @@ class _Config(Struct, forbid_unknown_fields=True):
     custom_node_library_config_list: list[Any] | None = None
 
 
-class _Entry(Struct):
+class _ModelFields(Struct):
     name: str
     base_path: str | None = None
     graph_path: str | None = None
@@ -59,44 +59,44 @@ class _Entry(Struct):
     idle_unload_timeout_seconds: _Seconds | None = None
 
 
-def read_config(path: Path) -> list[Offer]:
+def read_config(path: Path) -> list[CatalogEntry]:
     config = read_record(path, _Config)
     for name in ("pipeline_config_list", "custom_loader_config_list", "custom_node_library_config_list"):
         if getattr(config, name):
             raise ModelError(f"ovserve doesn't support `{name}`; remove it from {path}.")
     shared = {"idle_unload_timeout_seconds": config.idle_unload_timeout_seconds}
-    entries = [wrapped.config for wrapped in config.model_config_list] + config.mediapipe_config_list
-    offers = [read_entry(shared | entry, path.parent, str(path)) for entry in entries]
-    listed = [offer.name for offer in offers]
+    models = [wrapped.config for wrapped in config.model_config_list] + config.mediapipe_config_list
+    entries = [read_entry(shared | fields, path.parent, str(path)) for fields in models]
+    listed = [entry.name for entry in entries]
     if twice := next((name for name in listed if listed.count(name) > 1), None):
         raise ModelError(f"{path} names '{twice}' twice.")
-    return offers
+    return entries
 
 
-def read_entry(fields: dict[str, Any], folder: Path, where: str) -> Offer:
+def read_entry(fields: dict[str, Any], folder: Path, where: str) -> CatalogEntry:
     """One model, with paths relative to `folder`."""
     try:
-        entry = msgspec.convert(fields, _Entry, strict=False)
+        model = msgspec.convert(fields, _ModelFields, strict=False)
     except msgspec.ValidationError as error:
         raise ModelError(f"A model in {where} is not valid: {error}.") from error
-    if not entry.name or "@" in entry.name:
-        raise ModelError(f"A model in {where} is named '{entry.name}', but a name can't be empty or hold '@'.")
-    if "://" in (entry.base_path or ""):
-        raise ModelError(f"ovserve doesn't support cloud storage; copy {entry.base_path} to a folder.")
-    path = folder / Path(entry.base_path or folder_of(folder, entry.name)).expanduser()
-    options = {name: value for name, value in fields.items() if name not in _Entry.__struct_fields__}
-    return Offer(
-        entry.name,
+    if not model.name or "@" in model.name:
+        raise ModelError(f"A model in {where} is named '{model.name}', but a name can't be empty or hold '@'.")
+    if "://" in (model.base_path or ""):
+        raise ModelError(f"ovserve doesn't support cloud storage; copy {model.base_path} to a folder.")
+    path = folder / Path(model.base_path or folder_of(folder, model.name)).expanduser()
+    options = {name: value for name, value in fields.items() if name not in _ModelFields.__struct_fields__}
+    return CatalogEntry(
+        model.name,
         path,
         translate(options, where),
-        read_policy(entry.model_version_policy or {"latest": {}}),
+        read_policy(model.model_version_policy or {"latest": {}}),
         preload=True,
-        idle_seconds=entry.idle_unload_timeout_seconds,
-        graph=path / entry.graph_path if entry.graph_path else None,
+        idle_seconds=model.idle_unload_timeout_seconds,
+        graph=path / model.graph_path if model.graph_path else None,
     )
 
 
-def read_policy(value: Any) -> Policy:
+def read_policy(value: Any) -> VersionPolicy:
     try:
         read = msgspec.json.decode if isinstance(value, str) else msgspec.convert
         policy = read(value, type=_Policy)
@@ -105,4 +105,4 @@ def read_policy(value: Any) -> Policy:
     if [policy.latest, policy.specific, policy.all].count(None) != 2:
         raise ModelError("model_version_policy needs exactly one of `latest`, `specific` and `all`.")
     latest = policy.latest.num_versions if policy.latest else None
-    return Policy(latest, tuple(policy.specific.versions) if policy.specific else ())
+    return VersionPolicy(latest, tuple(policy.specific.versions) if policy.specific else ())

@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
+from ovserve.catalog.ovms_config import read_entry
 from ovserve.common.manifest import read_record
 from ovserve.errors import ModelError
-from ovserve.ovms.config import read_entry
-from ovserve.ovms.files import write_json
 from ovserve.repository.staging import locked
+from ovserve.system.atomic_files import write_json
 
 _MODELS, _GRAPHS = "model_config_list", "mediapipe_config_list"
 _Lists = list[list[dict[str, Any]]]
