@@ -26,7 +26,7 @@ from ovserve.graphs.families import read_architecture
 from ovserve.graphs.stored_weights import StoredWeights
 from ovserve.ovms.graph import read_graph
 from ovserve.protocols.http import parse_json
-from ovserve.protocols.kserve.rest_tensors import Exchange
+from ovserve.protocols.kserve.rest_tensors import RestRequest
 from tests.support.images import image_part
 from tests.support.models import ROOT, TOY_MOE
 from tests.support.ovms import LLM_GRAPH
@@ -69,7 +69,7 @@ INPUTS = [
 
 
 def read_tensors(path):
-    for name, tensor in Exchange.read("m", path.read_bytes(), None).inference.inputs.items():
+    for name, tensor in RestRequest.read("m", path.read_bytes(), None).inference.inputs.items():
         tensor.check(name)
 
 

@@ -24,7 +24,7 @@ class GenaiReply:
         self._ends = (set() if options.ignore_eos and not form else ends) | set(options.stop_token_ids)
         self._thinking = bool(form and form.thinking)
         # One token is drawn freely, to see whether the model wants to think.
-        self._probing = bool(form and not form.thinking and form.opens is not None)
+        self._probing = bool(form and not form.thinking and form.think_start is not None)
 
     def config(self, genai: Any) -> Any:
         """For a request that goes on from `tokens`."""
@@ -58,15 +58,15 @@ class GenaiReply:
         """What the reply gains from a token that was drawn, and whether it needs another request to go on."""
         form, events = self._format, list[Sampled]()
         if form and self._probing:
-            self._probing, self._thinking = False, token == form.opens
+            self._probing, self._thinking = False, token == form.think_start
             if not self._thinking:
                 return [], True
         pending, is_forced = ([token], False) if self._rules.forced is None else ([self._rules.forced], True)
         while pending and not (events and events[-1].finish_reason):
             token = pending.pop()
-            if form and self._thinking and token in (form.closes, *self._model_ends, *form.unthinkable):
+            if form and self._thinking and token in (form.think_end, *self._model_ends, *form.banned_in_thinking):
                 # The answer is still owed, however the model leaves its thinking.
-                token, self._thinking, is_forced = token if form.closes is None else form.closes, False, True
+                token, self._thinking, is_forced = token if form.think_end is None else form.think_end, False, True
                 pending += form.blank_lines[-1:]
             events.append(self._append(token))
             if self._rules.forced is not None:

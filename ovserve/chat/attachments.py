@@ -13,7 +13,7 @@ from ovserve.common.events import Image
 from ovserve.errors import ContextLengthError, RequestError
 
 MAX_IMAGES = 100
-# Past that, the oldest go this many at a time, so that the prefix cache is spoilt only once in as many turns.
+# Past that, the oldest go this many at a time, so that the prefix cache is invalidated only once in as many turns.
 _DROPPED_AT_ONCE = 20
 _DROPPED = "[An older image was left out here, to make room for newer ones.]"
 

@@ -1,4 +1,4 @@
-"""Turns a response format and the tools into what an engine enforces."""
+"""Turns a response format and the tools into the constraint that an engine enforces for structured output."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from msgspec.structs import astuple
 
 from ovserve.chat.formats.base import ChatFormat
 from ovserve.chat.grammars import trial
-from ovserve.chat.response_format import ResponseFormat, SentResponseFormat, Written, write_grammar
+from ovserve.chat.response_format import ResponseFormat, SentResponseFormat, WrittenGrammar, write_grammar
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.chat.tools import ToolUse
 from ovserve.common import allowance
@@ -66,10 +66,10 @@ class Constraints:
             constraint,
             salt=salt,
             thinking=thinking,
-            opens=added[markers.start],
-            closes=added.get(markers.end),
+            think_start=added[markers.start],
+            think_end=added.get(markers.end),
             blank_lines=tuple(tokens[0] for text in markers.blank_lines if len(tokens := encode(text)) == 1),
-            unthinkable=(added[call_start],) if call_start in added else (),
+            banned_in_thinking=(added[call_start],) if call_start in added else (),
         )
 
     @property
@@ -112,7 +112,7 @@ class Constraints:
             finally:
                 self._heavy_lock.release()
 
-    def _checked(self, written: Written, on_heavy: Callable[[], None], *, names_think: bool) -> _Known:
+    def _checked(self, written: WrittenGrammar, on_heavy: Callable[[], None], *, names_think: bool) -> _Known:
         text, field = written.text, written.field
         size, may_start = _BYTES_FOR_A_CHARACTER * len(text), True
         try:

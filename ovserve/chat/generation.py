@@ -83,11 +83,11 @@ class Generation:
                 if delta := self._read(*event):
                     yield delta
 
-    async def stream_async(self, patience: float | None = None) -> AsyncGenerator[Delta]:
-        """A server gives its `patience`.
+    async def stream_async(self, reader_timeout: float | None = None) -> AsyncGenerator[Delta]:
+        """A server gives its `reader_timeout`.
 
-        Then a task that falls that many seconds behind is cancelled, which bounds what is kept for it. And while a
-        long prompt is read, or other requests have their turn, there are deltas with no tokens, as clients and proxies
+        Then a task that falls that many seconds behind is cancelled, which bounds what is kept for it. And during a
+        long prefill, or while other requests have their turn, there are deltas with no tokens, as clients and proxies
         give up on a silent connection.
         """
         events: asyncio.Queue[tuple[float, _Event]] = asyncio.Queue()
@@ -100,13 +100,13 @@ class Generation:
         with self._running(put):
             while self._unfinished:
                 try:
-                    async with asyncio.timeout(_SILENCE_SECONDS if patience and events.empty() else None):
+                    async with asyncio.timeout(_SILENCE_SECONDS if reader_timeout and events.empty() else None):
                         arrived, event = await events.get()
                     delta = self._read(*event)
                 except TimeoutError:
                     arrived, delta = loop.time(), Delta(0)
                 if delta:
-                    timer = loop.call_at(arrived + patience, reader.cancel) if patience and reader else None
+                    timer = loop.call_at(arrived + reader_timeout, reader.cancel) if reader_timeout and reader else None
                     try:
                         yield delta
                     finally:

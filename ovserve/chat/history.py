@@ -16,7 +16,7 @@ from ovserve.chat.messages import ImageSource, Message, decode_arguments
 from ovserve.common.request import MAX_MESSAGES, parse
 from ovserve.errors import RequestError
 
-# Claude Code starts its system prompt with a line that changes in every request, and would defeat the cache.
+# Claude Code starts its system prompt with a line that changes in every request, and would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool", "thinking")}
 _ROLES |= {"developer": "system", "human": "user", "reasoning": "thinking"}
@@ -95,7 +95,7 @@ def normalise(sent: list[dict[str, Any]]) -> list[Message]:
     stands_in = False  # the last message is a late system message, in a user's place
     for message in _in_call_order(_read(sent)):
         role, last = message.role, messages[-1].role if messages else None
-        # A late system message stays where it is, since moving it to the top would spoil the cache.
+        # A late system message stays where it is, since moving it to the top would miss the prefix cache.
         if (role == "system" and last not in (None, "assistant")) or (role == "user" and stands_in):
             messages[-1].extend(message.parts)
             stands_in &= role == "system"
@@ -113,7 +113,7 @@ def _in_call_order(messages: list[Message]) -> list[Message]:
     for is_result, run in groupby(messages, lambda message: message.role == "tool"):
         calls = ordered[-1].calls if is_result and ordered else []
         places = {call["id"]: place for place, call in enumerate(calls)}
-        ordered += sorted(run, key=lambda message: places.get(message.answers, len(places)))
+        ordered += sorted(run, key=lambda message: places.get(message.tool_call_id, len(places)))
     return ordered
 
 
@@ -140,7 +140,7 @@ def _read(sent: list[dict[str, Any]]) -> list[Message]:
             own.parts.insert(0, f"[{message.role[:40]}] ")
         if role == "assistant":
             own.reasoning, own.calls = _reasoning(message, parts, thoughts), _calls(message, parts)
-        own.answers, thoughts = None if message.tool_call_id is None else str(message.tool_call_id), []
+        own.tool_call_id, thoughts = None if message.tool_call_id is None else str(message.tool_call_id), []
         messages += [own] * (bool(own.parts) or not results)
     return messages or [Message("user", [])]
 
@@ -229,7 +229,7 @@ def _items(part: _Part, role: str, *, refuses: bool) -> list[str | ImageSource]:
 
 def _result(part: _Part) -> Message:
     content = _content(_parts_of(part.content), "tool", refuses=False)
-    return Message("tool", ["Error: ", *content] if part.is_error else content, answers=part.tool_use_id)
+    return Message("tool", ["Error: ", *content] if part.is_error else content, tool_call_id=part.tool_use_id)
 
 
 def _reasoning(message: _Message, parts: list[_Part], earlier: list[str]) -> str | None:

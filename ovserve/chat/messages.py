@@ -22,7 +22,7 @@ class Message:
     parts: list[str | ImageSource]
     reasoning: str | None = None
     calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape, with their arguments decoded
-    answers: str | None = None  # the id of the call whose result it is
+    tool_call_id: str | None = None  # of the call whose result it is
 
     def extend(self, parts: list[str | ImageSource]) -> None:
         self.parts += ["\n\n", *parts] if any(self.parts) and any(parts) else parts

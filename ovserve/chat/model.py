@@ -18,7 +18,7 @@ from ovserve.chat.thinking import ThinkingTokens
 from ovserve.chat.tools import ToolUse, read_tools
 from ovserve.common.config import EngineConfig
 from ovserve.common.constraint import Constraint
-from ovserve.common.events import Prompt, Thinking, TokenEngine
+from ovserve.common.events import Prompt, ThinkingBudget, TokenEngine
 from ovserve.common.manifest import CONFIG, MANIFEST, TextSettings, read_record
 from ovserve.common.request import Chat, Implied, SamplingParams, parse_options
 from ovserve.errors import RequestError
@@ -53,7 +53,7 @@ class LoadedModel:
         switches = {"may_think": may_think, "thinking": thinking}
         constraint = self._constraints.write(parsed.response_format, tools, **switches, salt=parsed.cache_salt)
         budget = self._budget(parsed, constraint, begun=thinking) if may_think else None
-        prompt = replace(prompt, constraint=constraint, thinking=budget, banned=self._banned(parsed))
+        prompt = replace(prompt, constraint=constraint, thinking_budget=budget, bad_words=self._bad_words(parsed))
         switches["parallel"] = tools.parallel
         markup = partial(
             MarkupParser, self._format, parsed.stop_strings, tools=tools.schemas, constraint=constraint, **switches
@@ -78,10 +78,10 @@ class LoadedModel:
         constraint = self._constraints.write(
             parsed.response_format, ToolUse(), may_think=False, thinking=False, salt=parsed.cache_salt
         )
-        whole = partial(replace, constraint=constraint, banned=self._banned(parsed))
+        whole = partial(replace, constraint=constraint, bad_words=self._bad_words(parsed))
         budgets = [self._budget(parsed, constraint, begun=each) for each in begun]
         echoes = [text if isinstance(text, str) else self.tokenizer.decode(text) for text in texts * parsed.echo]
-        ready = [whole(prompt, thinking=budget) for prompt, budget in zip(encoded, budgets, strict=True)]
+        ready = [whole(prompt, thinking_budget=budget) for prompt, budget in zip(encoded, budgets, strict=True)]
         markup = partial(MarkupParser, self._format, parsed.stop_strings, constraint=constraint)
         return Generation(self.engine, self.tokenizer, ready, parsed, markup, self._format.markers, echoes)
 
@@ -95,12 +95,14 @@ class LoadedModel:
     def close(self) -> None:
         self.engine.close()
 
-    def _budget(self, options: SamplingParams, constraint: Constraint | None, *, begun: bool) -> Thinking | None:
-        if constraint and not constraint.calls_only and constraint.opens is None:  # all of the reply is its answer
+    def _budget(self, options: SamplingParams, constraint: Constraint | None, *, begun: bool) -> ThinkingBudget | None:
+        if (
+            constraint and not constraint.calls_only and constraint.think_start is None
+        ):  # all of the reply is its answer
             return None
         return self._thinking.budget(options.thinking_budget, begun=begun)
 
-    def _banned(self, options: SamplingParams) -> tuple[tuple[int, ...], ...]:
+    def _bad_words(self, options: SamplingParams) -> tuple[tuple[int, ...], ...]:
         """A word is other tokens after a space than at the start of a line."""
         words = {form for word in options.bad_words for form in (word, word.lstrip(), f" {word.lstrip()}")}
         return tuple(tuple(self.tokenizer.encode(word)) for word in words if word.strip() or word in options.bad_words)

@@ -1,4 +1,4 @@
-"""What a prompt has besides tokens: images in their places, and the points where later turns will part from it."""
+"""What a prompt has besides tokens: images in their places, and the prefixes that later turns will share."""
 
 from dataclasses import replace
 

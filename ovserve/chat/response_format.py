@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from ovserve.chat.formats.base import ChatFormat
 from ovserve.chat.grammars import notations
-from ovserve.chat.grammars.effort import Effort, TooComplex
+from ovserve.chat.grammars.budget import TooComplex, WorkBudget
 from ovserve.chat.grammars.expressions import (
     ANY_TEXT,
     EMPTY,
@@ -61,13 +61,13 @@ class SentResponseFormat(Struct):
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenGrammar:
     text: str
     field: str  # of the request
     calls_only: bool
     tools: frozenset[str]  # those whose arguments it holds to their schemas
     is_foreign: bool  # it has a part that the client wrote itself
-    passed: tuple[str, ...]  # the places of the keywords that it lets pass
+    unenforced: tuple[str, ...]  # the places of the keywords that it doesn't enforce
 
 
 def write_grammar(
@@ -78,9 +78,9 @@ def write_grammar(
     lark: bool,
     answer_start: str = "",
     on_heavy: Callable[[], None] = lambda: None,
-) -> Written:
+) -> WrittenGrammar:
     """With no response format and no call required, it is a lazy grammar, of what follows each start of a call."""
-    writer = _Writer(tools, chat_format, Grammar(Effort(_STEPS, on_heavy), intersects=lark))
+    writer = _Writer(tools, chat_format, Grammar(WorkBudget(_STEPS, on_heavy), intersects=lark))
     field = "tool_choice" if tools.required else "response_format" if wanted else "tools"
     with _explained(field):
         if tools.required:
@@ -90,7 +90,7 @@ def write_grammar(
         else:
             start = writer.strict_calls()
         text = notations.write(start, writer.grammar)
-    return Written(text, field, field == "tools", writer.held, writer.is_foreign, tuple(writer.passed))
+    return WrittenGrammar(text, field, field == "tools", writer.held, writer.is_foreign, tuple(writer.unenforced))
 
 
 @contextmanager
@@ -109,7 +109,7 @@ def _explained(field: str) -> Iterator[None]:
 class _Writer:
     def __init__(self, tools: ToolUse, chat_format: ChatFormat, grammar: Grammar) -> None:
         self._tools, self._format, self._lark = tools, chat_format, grammar.intersects
-        self.grammar, self.is_foreign, self.passed = grammar, False, list[str]()
+        self.grammar, self.is_foreign, self.unenforced = grammar, False, list[str]()
         self.held = frozenset(tools.schemas) if tools.required else tools.strict
 
     def answer(self, wanted: ResponseFormat) -> Expression:
@@ -118,7 +118,7 @@ class _Writer:
         if (source := getattr(wanted, wanted.type)) is None:
             raise RequestError(f"`response_format` lacks its `{wanted.type}`.", "response_format")
         if wanted.type == "choice":
-            self.grammar.effort.spend(10 * len(source))
+            self.grammar.budget.spend(10 * len(source))
             found = lexeme(choice(map(Text, source)))
         else:
             self.is_foreign = True
@@ -136,7 +136,7 @@ class _Writer:
     def _regex(self, source: str) -> Expression:
         if self._lark:
             return lexeme(Lark(f"/{regex_to_lark(source, 'dw')}/") if source else EMPTY)
-        self.grammar.effort.spend(steps_to_read(source))
+        self.grammar.budget.spend(steps_to_read(source))
         found, exact = read_pattern(source, whole=True)
         if not exact:
             raise RequestError("The regex in `response_format` has a part that can't be enforced.", "response_format")
@@ -187,12 +187,12 @@ class _Writer:
     def _checked(self, start: Rule, schema: Schema, subject: str, field: str, *, strict: bool) -> Rule:
         if schema.invalid:
             raise RequestError(f"{subject} is not valid: {schema.invalid[0][:500]}.", field)
-        if strict and schema.passed:
-            place, keyword = next(iter(schema.passed.items()))
+        if strict and schema.unenforced:
+            place, keyword = next(iter(schema.unenforced.items()))
             where = "" if self._lark else " on openvino-genai"
             problem = f"`{keyword}` at {place[:300]} can't be enforced{where}"
             raise RequestError(f"{subject} is strict, but {problem}. Remove it, or turn `strict` off.", field)
         if pruned(start, self.grammar.rules)["start"] == NOTHING:
             raise RequestError(f"{subject} is unsatisfiable: no value fits it.", field)
-        self.passed += schema.passed
+        self.unenforced += schema.unenforced
         return start

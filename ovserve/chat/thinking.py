@@ -2,7 +2,7 @@
 
 from ovserve.chat.formats.base import ThinkingMarkers
 from ovserve.chat.tokenizer import Tokenizer
-from ovserve.common.events import Thinking
+from ovserve.common.events import ThinkingBudget
 
 
 class ThinkingTokens:
@@ -28,8 +28,8 @@ class ThinkingTokens:
                 break
         return False, not continued
 
-    def budget(self, tokens: int | None, *, begun: bool) -> Thinking | None:
+    def budget(self, tokens: int | None, *, begun: bool) -> ThinkingBudget | None:
         if tokens is None or self.start is None or self.end is None:
             return None
         closing = (*self._tokenizer.encode(self._markers.before_end), self.end)
-        return Thinking(tokens, begun, self.start, (self.end,), closing)
+        return ThinkingBudget(tokens, begun, self.start, (self.end,), closing)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from ovserve.chat.parsing.arguments import Schemas
+from ovserve.chat.parsing.arguments import ToolSchemas
 from ovserve.common.request import MAX_TOOLS, Chat, parse
 from ovserve.errors import RequestError
 
@@ -64,11 +64,11 @@ def read_tools(chat: Chat) -> ToolUse:
         raise RequestError(f"`tool_choice` names '{unknown[0]}', which is not among the tools.", "tool_choice")
     if required and not chosen:
         raise RequestError("`tool_choice` asks for a call, but there is no tool for it.", "tool_choice")
-    # A grammar keeps a required call to the chosen tools, so the prompt can stay the same, and stay cached.
+    # A grammar keeps a required call to the chosen tools, so the prompt can stay the same, and hit the prefix cache.
     shown = [
         sent
         for sent, tool in zip(chat.tools or [], request.tools, strict=True)
         if required or tool.function.name in chosen
     ]
     strict = frozenset(tool.function.name for tool in request.tools if tool.function.strict).intersection(chosen)
-    return ToolUse(shown, Schemas({name: schemas[name] for name in chosen}), required, parallel, strict)
+    return ToolUse(shown, ToolSchemas({name: schemas[name] for name in chosen}), required, parallel, strict)

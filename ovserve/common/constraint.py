@@ -1,4 +1,4 @@
-"""What an engine is told of a reply's required form."""
+"""What an engine needs for structured output (guided decoding)."""
 
 import re
 from dataclasses import dataclass
@@ -16,10 +16,10 @@ class Constraint:
 
     grammar: str  # in llguidance's Lark, or in EBNF for an engine that lacks "lark"
     thinking: bool = False  # the prompt has begun it
-    opens: int | None = None
-    closes: int | None = None
+    think_start: int | None = None
+    think_end: int | None = None
     blank_lines: tuple[int, ...] = ()
-    unthinkable: tuple[int, ...] = ()  # they would end the thinking behind the grammar's back
+    banned_in_thinking: tuple[int, ...] = ()  # they would end the thinking behind the grammar's back
     trigger: str = ""  # makes the grammar lazy: it holds what follows each of these, and all other text is free
     markers: tuple[str, ...] = ()  # the special tokens that the grammar sees as their text
     size: int = 0  # bytes of memory, once it is compiled

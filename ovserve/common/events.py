@@ -26,13 +26,13 @@ class Image:
 
 
 @dataclass(frozen=True)
-class Thinking:
-    """Once the thinking has `budget` tokens, `closing` is forced."""
+class ThinkingBudget:
+    """Once the thinking has this many `tokens`, `closing` is forced."""
 
-    budget: int
-    begun: bool  # by the prompt; otherwise by the token `opens`
-    opens: int
-    ends: tuple[int, ...]  # the model itself ends it with one of these
+    tokens: int
+    begun: bool  # by the prompt; otherwise by `start_token`
+    start_token: int
+    end_tokens: tuple[int, ...]  # the model itself ends it with one of these
     closing: tuple[int, ...]
 
 
@@ -40,15 +40,17 @@ class Thinking:
 class Prompt:
     tokens: list[int]
     images: tuple[Image, ...] = ()
-    boundaries: tuple[int, ...] = ()  # lengths at which later prompts are likely to part from this one
+    boundaries: tuple[int, ...] = ()  # prefix lengths that later prompts are likely to share, for the prefix cache
     constraint: Constraint | None = None
-    thinking: Thinking | None = None
-    banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the reply may not hold
+    thinking_budget: ThinkingBudget | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()  # sequences of tokens that the reply may not contain
     request: int = 0  # the sequences of one request share one turn at the model; 0 is a request of its own
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A token with its logprob, and the top logprobs at its position."""
+
     token: int
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()

@@ -1,4 +1,4 @@
-"""Compiles grammars for an engine's replies, within a budget of memory."""
+"""Structured output: compiles and caches the grammars of an engine's sequences, within a memory budget."""
 
 import threading
 from collections import Counter
@@ -13,7 +13,7 @@ from ovserve.common.constraint import LARGEST, LIMITS, Constraint, reason_in
 from ovserve.common.manifest import Vocabulary
 from ovserve.common.status import StepClock
 from ovserve.engine.grammar_tokenizer import grammar_tokenizer
-from ovserve.engine.guide import GROWTH, Guide, Share
+from ovserve.engine.guide import GROWTH, Guide, RequestShare
 from ovserve.errors import RequestError
 from ovserve.system import posix
 from ovserve.system.threads import ThreadPool
@@ -41,7 +41,9 @@ class Grammars:
         self._folder, self._vocabulary, self._clock = folder, vocabulary, clock or StepClock()
         self._thread, self._lock = ThreadPool(1, "ovserve-grammar"), threading.Lock()
         self._waiting: dict[Guide, None] = {}
-        self._shares = WeakValueDictionary[int, Share]()  # by a request's constraint, which its replies have in common
+        self._shares = WeakValueDictionary[
+            int, RequestShare
+        ]()  # by a request's constraint, which its replies have in common
         # The rest belongs to the thread.
         self._running: set[Guide] = set()
         self._users, self._used = Counter[_Key](), 0
@@ -51,7 +53,7 @@ class Grammars:
 
     def guide(self, constraint: Constraint) -> Guide:
         """It must be closed, whether or not it has become ready."""
-        share = self._shares.setdefault(id(constraint), Share())
+        share = self._shares.setdefault(id(constraint), RequestShare())
         guide = Guide(constraint, share, self._vocabulary.end_tokens, self._release)
         with self._lock:
             self._waiting[guide] = None

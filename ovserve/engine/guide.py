@@ -1,4 +1,4 @@
-"""Holds one reply to a grammar, with llguidance. The model's thinking is left free."""
+"""Guided decoding: llguidance's token masks hold one reply to a grammar. The model's thinking is unconstrained."""
 
 import time
 from collections.abc import Callable
@@ -20,8 +20,8 @@ _MASK_SECONDS, _SPARE_SECONDS = 0.02, 1.0
 
 
 @dataclass
-class Share:
-    """What the replies to one request have of an engine."""
+class RequestShare:
+    """What the sequences of one request are using of an engine."""
 
     running: int = 0
     spare_seconds: float = _SPARE_SECONDS  # for masks that take longer than their own time
@@ -29,14 +29,16 @@ class Share:
 
 class Guide:
     def __init__(
-        self, constraint: Constraint, share: Share, end_tokens: list[int], release: Callable[["Guide"], None]
+        self, constraint: Constraint, share: RequestShare, end_tokens: list[int], release: Callable[["Guide"], None]
     ) -> None:
         self.constraint, self.share, self._release = constraint, share, release
         self.ready: Future[None] = Future()  # the rest may be used once this is done
         self._thinking, self._holding = constraint.thinking, not constraint.calls_only
         # Tokens that the grammar doesn't see: one that starts the thinking, and the blank line after it.
-        self._free: tuple[int, ...] = () if constraint.thinking or constraint.opens is None else (constraint.opens,)
-        self._unthinkable = [*end_tokens, *constraint.unthinkable]
+        self._free: tuple[int, ...] = (
+            () if constraint.thinking or constraint.think_start is None else (constraint.think_start,)
+        )
+        self._banned_in_thinking = [*end_tokens, *constraint.banned_in_thinking]
         self._trigger, self._tail, self._consumed = constraint.trigger.encode(), b"", list[int]()
         self._grown, self._process = 0, psutil.Process()
 
@@ -54,7 +56,7 @@ class Guide:
     @property
     def banned(self) -> list[int]:
         """The ids that may not come next, even though `allowed` gives None."""
-        return self._unthinkable if self._thinking else []
+        return self._banned_in_thinking if self._thinking else []
 
     def allowed(self) -> np.ndarray | None:
         """The ids that may come next, or None for any."""
@@ -81,10 +83,10 @@ class Guide:
         if self.constraint.calls_only:
             self._watch(token)
         elif self._thinking:
-            if token == self.constraint.closes:
+            if token == self.constraint.think_end:
                 self._thinking, self._free = False, self.constraint.blank_lines
         elif token in free:
-            self._thinking = token == self.constraint.opens
+            self._thinking = token == self.constraint.think_start
         else:
             self._consumed.append(token)
             self._matcher.consume_token(token)

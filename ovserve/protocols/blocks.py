@@ -24,25 +24,25 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Begun:
+class BlockStart:
     block: Block
 
 
 @dataclass(frozen=True)
-class Grown:
+class BlockDelta:
     block: Block
     piece: str
     logprobs: list[Logprob]  # of the tokens since the last piece
 
 
 @dataclass(frozen=True)
-class Ended:
+class BlockStop:
     block: Block
 
 
 @dataclass(frozen=True)
-class Waiting:
-    """The prompt is still being read, or other requests have their turn."""
+class KeepAlive:
+    """The prompt is still in prefill, or other requests have their turn."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,15 @@ class Finished:
     last: Delta
 
 
-async def read_blocks(deltas: AsyncIterator[Delta]) -> AsyncGenerator[Begun | Grown | Ended | Waiting | Finished]:
+BlockEvent = BlockStart | BlockDelta | BlockStop | KeepAlive | Finished
+
+
+async def read_blocks(deltas: AsyncIterator[Delta]) -> AsyncGenerator[BlockEvent]:
     blocks: list[Block] = []
     logprobs: list[Logprob] = []
     async for delta in deltas:
         if not delta.tokens:
-            yield Waiting()
+            yield KeepAlive()
         logprobs += delta.logprobs
         pieces: list[tuple[Kind, str, CallDelta | None]] = [("reasoning", delta.reasoning, None)]
         # One token may end a call and begin a text, or end a text and begin a call.
@@ -65,15 +68,15 @@ async def read_blocks(deltas: AsyncIterator[Delta]) -> AsyncGenerator[Begun | Gr
         for kind, piece, call in pieces:
             if call or (piece and not (blocks and blocks[-1].kind == kind)):
                 if blocks:
-                    yield Ended(blocks[-1])
+                    yield BlockStop(blocks[-1])
                 blocks.append(Block(len(blocks), kind, call or CallDelta(0)))
-                yield Begun(blocks[-1])
+                yield BlockStart(blocks[-1])
             if piece:
                 blocks[-1].pieces.append(piece)
-                yield Grown(blocks[-1], piece, logprobs)
+                yield BlockDelta(blocks[-1], piece, logprobs)
                 logprobs = []
         if delta.finish_reason:
             if blocks:
                 blocks[-1].cut = delta.finish_reason == "length"
-                yield Ended(blocks[-1])
+                yield BlockStop(blocks[-1])
             yield Finished(blocks, delta)

@@ -1,4 +1,4 @@
-"""REST's connections: how many there may be, how long each may keep the server waiting, and which makes way."""
+"""REST's connections: how many there may be, how long each may keep the server waiting, and which is evicted."""
 
 import asyncio
 import asyncio.sslproto
@@ -109,17 +109,17 @@ class Connections:
                 except ConnectionError:  # it has left already
                     continue
                 except OSError:  # something else has taken the descriptors
-                    self._make_way()
+                    self._evict_one()
                     await asyncio.sleep(0.05)
                     continue
-                if len(self._open) >= self._cap and not self._make_way():
+                if len(self._open) >= self._cap and not self._evict_one():
                     accepted.close()
                     continue
                 self._open.add(Connection(self, accepted))
                 self.budget.add_lasting(_CONNECTION_BYTES)
             await asyncio.sleep(0)
 
-    def _make_way(self) -> bool:
+    def _evict_one(self) -> bool:
         if time.monotonic() - self._warned_at > _QUIET_SECONDS:
             self._warned_at = time.monotonic()
             logger.warning(
@@ -177,7 +177,7 @@ class Connection(asyncio.BufferedProtocol):
 
     @contextmanager
     def receiving(self) -> Iterator[None]:
-        """While its body is coming, a request may have to make way."""
+        """While its body is coming, a request may be evicted."""
         self._await_client()
         self._stride, self._patience = 0, self._owner.limits.reader_seconds
         try:
@@ -267,7 +267,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def _opened(self, task: asyncio.Task[None]) -> None:
         self._opening = None
-        if task.cancelled() or task.exception():  # it made way, or its handshake failed
+        if task.cancelled() or task.exception():  # it was evicted, or its handshake failed
             self._owner.forget(self)
             if self._socket:  # otherwise asyncio has closed it
                 self._socket.close()

@@ -8,7 +8,7 @@ import msgspec
 
 from ovserve.common.request import Alternatives, Chat, Implied, SamplingParams, parse
 from ovserve.errors import RequestError
-from ovserve.protocols.field_table import FIELDS, TEMPLATE_FIELDS, Obeyed, Refused, Routed
+from ovserve.protocols.field_table import FIELDS, TEMPLATE_FIELDS, RouteSpecific, Supported, Unsupported
 from ovserve.protocols.http import Json
 
 _KINDS = {field.name: field.type for field in msgspec.structs.fields(SamplingParams)}
@@ -64,18 +64,18 @@ def _sent(body: Json, own: Collection[str]) -> Iterator[tuple[str, Any]]:
     for nest in ("options", "extra_body"):
         if not isinstance(inner := body.get(nest) or {}, dict):
             raise RequestError(f"`{nest}` must be an object.", nest)
-        known = (name for name in inner.keys() & FIELDS.keys() if not isinstance(FIELDS[name], Routed))
+        known = (name for name in inner.keys() & FIELDS.keys() if not isinstance(FIELDS[name], RouteSpecific))
         sent = {name: inner[name] for name in known if inner[name] is not None} | sent
     return ((name, sent[name]) for name in sorted(sent, key=_ORDER.__getitem__))
 
 
 def _translate(name: str, value: Any) -> Json:
     match FIELDS[name]:
-        case Routed() if value and value not in ("auto", "none", -1):
+        case RouteSpecific() if value and value not in ("auto", "none", -1):
             raise RequestError(f"`{name}` is not supported on this route.", name)
-        case Refused(neutral, advice) if value and value not in neutral:
+        case Unsupported(neutral, advice) if value and value not in neutral:
             raise RequestError(f"`{name}` is not supported{'; ' * bool(advice)}{advice}.", name)
-        case Obeyed(target):
+        case Supported(target):
             # JavaScript and Go have one kind of number.
             value = int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
             try:

@@ -1,4 +1,4 @@
-"""Keeps places free among gRPC's connections. grpcio has a cap, but at it turns newcomers away."""
+"""Evicts idle gRPC connections to keep room for new ones. grpcio has a cap, but at it turns newcomers away."""
 
 import asyncio
 import logging

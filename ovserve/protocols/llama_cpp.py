@@ -103,7 +103,7 @@ class LlamaCppAdapter:
         return json_response(whole if len(whole) > 1 else whole[0])
 
     async def _results(self, asked: _Infill, options: Json) -> AsyncGenerator[Json]:
-        """Each reply's pieces, and then its summary. An empty one says that the prompt is still being read."""
+        """Each reply's pieces, and then its summary. An empty one says that the prompt is still in prefill."""
 
         def prepare(model: LoadedModel) -> Generation:
             files = [(file.filename, file.text) for file in asked.input_extra or []]

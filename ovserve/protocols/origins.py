@@ -1,4 +1,4 @@
-"""Which pages and apps may call the server, by the `Origin` that their browser engine sends."""
+"""CORS: which pages and apps may call the server, by the `Origin` that their browser engine sends."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The HTTP application: every adapter's routes, behind one guard."""
+"""The HTTP application: every adapter's routes, behind the same middlewares."""
 
 from contextlib import suppress
 

@@ -1,4 +1,4 @@
-"""Listens for REST and gRPC, and stops in good order."""
+"""Listens for REST and gRPC, and shuts down gracefully."""
 
 import asyncio
 import gc

@@ -224,7 +224,7 @@ def test_a_strict_tools_call_that_the_grammar_missed_is_made_only_if_it_fits(tem
 
 
 def test_under_a_format_only_the_tags_own_tokens_set_the_thinking_apart():
-    constraint = Constraint("", opens=1, closes=2)
+    constraint = Constraint("", think_start=1, think_end=2)
     assert parse(["<", "think>", "a</think>"], constraint=constraint) == ("", "<think>a</think>", [])
     pieces = ["<think>", "\n", "a</", "think>", "\n", "</think>", "\n\n", "\n", "<tool_call>"]
     assert parse(pieces, constraint=constraint) == ("a</think>", "\n<tool_call>", [])

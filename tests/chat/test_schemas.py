@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from ovserve import RequestError
 from ovserve.chat.grammars.automata import Automaton
-from ovserve.chat.grammars.effort import Effort
+from ovserve.chat.grammars.budget import WorkBudget
 from ovserve.chat.grammars.patterns import read_pattern
 from tests.support.grammars import FORMS, Enforced, matches
 from tests.support.schemas import EXAMPLES, SCHEMAS, validator_of
 
 # All else that the libraries emit is enforced, and so works with `strict`.
-PASSED = {
+UNENFORCED = {
     "zod3/password": ["word/pattern", "twice/pattern"],
     "zod4/password": ["word/pattern", "twice/pattern"],
     "zod3/lists": ["names/uniqueItems"],
@@ -30,7 +30,7 @@ PASSED = {
 
 def walks_are_valid(schema, form, count, seed=0):
     enforced, chance = Enforced(schema, form), random.Random(seed)
-    validator, texts = validator_of(schema, enforced.passed), (enforced.walk(chance) for _ in range(20 * count))
+    validator, texts = validator_of(schema, enforced.unenforced), (enforced.walk(chance) for _ in range(20 * count))
     texts = list(itertools.islice(filter(None, texts), count))
     for text in texts:
         assert not (errors := list(validator.iter_errors(enforced.read(text)))), (text, errors[0].message)
@@ -40,14 +40,16 @@ def walks_are_valid(schema, form, count, seed=0):
 @pytest.mark.parametrize("count", [2, pytest.param(20, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("form", FORMS)
 def test_whatever_the_grammar_of_a_real_schema_accepts_is_valid(form, count):
-    passed = {}
+    unenforced = {}
     for name, schema in SCHEMAS.items():
         enforced, texts = walks_are_valid(schema, form, count, seed=count)
         assert len(texts) == count, name
-        passed[name] = sorted(place.removeprefix("#/properties/") for place in enforced.passed)
+        unenforced[name] = sorted(place.removeprefix("#/properties/") for place in enforced.unenforced)
     # Some releases of pydantic give a decimal a pattern that has a lookahead.
-    passed.pop("pydantic/Invoice")
-    assert {name: places for name, places in passed.items() if places} == {k: sorted(v) for k, v in PASSED.items()}
+    unenforced.pop("pydantic/Invoice")
+    assert {name: places for name, places in unenforced.items() if places} == {
+        k: sorted(v) for k, v in UNENFORCED.items()
+    }
 
 
 UUID, POINT = "f47ac10b-58cc-4372-a567-0e02b2c3d479", {"x": -1.5e-07, "y": 0}
@@ -171,7 +173,7 @@ TEXTS = ["".join(letters) for length in range(4) for letters in itertools.produc
 @given(st.lists(st.tuples(ATOMS, st.sampled_from(["", "", "*", "?", "+"])), max_size=5))
 def test_a_pattern_means_what_it_means_to_python(parts):
     pattern = "".join(atom + sign * (atom not in "^$|" and atom != "a{2}") for atom, sign in parts)
-    (expression, exact), automaton = read_pattern(pattern), Automaton(Effort(10**8))
+    (expression, exact), automaton = read_pattern(pattern), Automaton(WorkBudget(10**8))
     for text in TEXTS:
         found, expected = automaton.matches(expression, text), bool(re.search(pattern, text))
         assert found == expected if exact else found >= expected, text
@@ -278,6 +280,6 @@ def test_an_escape_cant_smuggle_a_named_key_in_as_another():
 
 def test_a_schema_with_a_million_branches_passes_or_is_refused_if_strict():
     schema = {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(20)]}
-    assert Enforced(schema, "xml").passed == ("#/allOf",)
+    assert Enforced(schema, "xml").unenforced == ("#/allOf",)
     with pytest.raises(RequestError, match="`allOf` at #/allOf"):
         Enforced(schema, "xml", strict=True)

@@ -202,7 +202,7 @@ def test_a_server_is_never_silent_while_a_prompt_is_read(llm, monkeypatch):
     )
 
     async def read():
-        return [len(delta.tokens) async for delta in generation.stream_async(patience=30)]
+        return [len(delta.tokens) async for delta in generation.stream_async(reader_timeout=30)]
 
     *waits, last = asyncio.run(read())
     assert (set(waits), last) == ({0}, 1)

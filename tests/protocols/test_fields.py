@@ -10,7 +10,7 @@ from openai.types.responses.response_create_params import ResponseCreateParamsSt
 
 from ovserve.common.request import Implied
 from ovserve.errors import RequestError
-from ovserve.protocols.field_table import FIELDS, Refused
+from ovserve.protocols.field_table import FIELDS, Unsupported
 from ovserve.protocols.fields import read_fields
 
 SCHEMA = {"type": "integer"}
@@ -80,7 +80,7 @@ def test_every_spelling_of_thinking(sent):
 
 
 def test_a_field_that_is_not_obeyed_is_refused_by_name():
-    refused = [{name: 3} for name, fate in FIELDS.items() if isinstance(fate, Refused)]
+    refused = [{name: 3} for name, handling in FIELDS.items() if isinstance(handling, Unsupported)]
     refused += [{"system": "Be brief"}, {"n_predict": "many"}, {"think": "hard"}, {"samplers": ["min_p", "top_k"]}]
     refused += [{"structured_outputs": {"structural_tag": "x"}}, {"format": "json", "guided_regex": "a"}, {"n_cmpl": 2}]
     for sent in refused:

@@ -54,7 +54,7 @@ class Enforced:
         wanted = None if self.tools else ResponseFormat("json_schema", schema=schema, strict=strict)
         use = ToolUse([], self.tools, bool(self.tools), False, frozenset(self.tools if strict else ()))
         written = write_grammar(wanted, use, CHAT_FORMATS[form], lark=True)
-        self.passed, self.matcher = written.passed, matcher_of(written.text)
+        self.unenforced, self.matcher = written.unenforced, matcher_of(written.text)
         self.constraint = Constraint(written.text, tools=written.tools)
 
     def spell(self, value):

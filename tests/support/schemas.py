@@ -114,11 +114,11 @@ def _type(validator, names, instance, schema):
         yield from jsonschema.Draft202012Validator.VALIDATORS["type"](validator, names, instance, schema)
 
 
-def validator_of(schema, passed=()):
-    """Without the keywords at the `passed` places. Python's `re` has no `\\p`, and floats misjudge multiples."""
+def validator_of(schema, unenforced=()):
+    """Without the keywords at the `unenforced` places. Python's `re` has no `\\p`, and floats misjudge multiples."""
     text = json.dumps(schema).replace('"#/properties/a/b~c"', '"#/properties/a~1b~0c"')
     schema, draft = copy.deepcopy(json.loads(text)), jsonschema.Draft202012Validator
-    for place in passed:
+    for place in unenforced:
         *steps, keyword = (step.replace("~1", "/").replace("~0", "~") for step in place.split("/")[1:])
         node = schema
         for step in steps:

@@ -10,7 +10,7 @@ from ovserve.chat.grammars.expressions import Expression, Text
 from ovserve.chat.grammars.schemas import Schema
 from ovserve.chat.grammars.values import Grammar
 from ovserve.chat.messages import Message
-from ovserve.chat.parsing.arguments import Schemas
+from ovserve.chat.parsing.arguments import ToolSchemas
 from ovserve.chat.parsing.calls import CallSink, Emit
 from ovserve.chat.parsing.reader import Reader, Reading
 
@@ -111,6 +111,6 @@ class ChatFormat(ABC):
         if reader.ended and self.call_end.startswith(reader.text):
             reader.text = ""
 
-    def parse_thinking(self, reader: Reader, tools: Schemas, emit: Emit) -> Reading[bool]:
+    def parse_thinking(self, reader: Reader, tools: ToolSchemas, emit: Emit) -> Reading[bool]:
         """Emits the thinking, and reads its end. False if the reply ended first."""
         return bool((yield from reader.until(emit, self.thinking.end)))

@@ -7,7 +7,7 @@ from ovserve.chat.formats import xml_calls
 from ovserve.chat.formats.base import ChatFormat
 from ovserve.chat.formats.xml_calls import CALL, CLOSERS, END_CALL, END_FUNCTION, END_PARAMETER, FUNCTION
 from ovserve.chat.parsing import json_calls
-from ovserve.chat.parsing.arguments import Schemas
+from ovserve.chat.parsing.arguments import ToolSchemas
 from ovserve.chat.parsing.calls import CallSink, Emit
 from ovserve.chat.parsing.reader import Reader, Reading
 from ovserve.chat.parsing.values import repaired
@@ -45,14 +45,14 @@ class ChatML(ChatFormat):
             yield from reader.space()
         yield from super().skip_call_end(reader)
 
-    def parse_thinking(self, reader: Reader, tools: Schemas, emit: Emit) -> Reading[bool]:
+    def parse_thinking(self, reader: Reader, tools: ToolSchemas, emit: Emit) -> Reading[bool]:
         while (marker := (yield from reader.until(emit, self.thinking.end, *[CALL] * bool(tools)))) == CALL:
             if calls := (yield from self._last_calls(reader, tools, emit)):
                 reader.text = calls
                 break
         return marker is not None
 
-    def _last_calls(self, reader: Reader, tools: Schemas, think: Emit) -> Reading[str]:
+    def _last_calls(self, reader: Reader, tools: ToolSchemas, think: Emit) -> Reading[str]:
         """Models forget to end their thinking before a call, but they also write calls that they then decide against.
 
         So calls there count only if they are whole and the reply ends with them. Anything else is thinking.
@@ -78,7 +78,7 @@ class ChatML(ChatFormat):
         return ""
 
 
-def _is_whole_call(text: str, tools: Schemas) -> bool:
+def _is_whole_call(text: str, tools: ToolSchemas) -> bool:
     body = text.removeprefix(CALL).strip()
     if body.startswith(FUNCTION):
         name = xml_calls.clean_name(body.removeprefix(FUNCTION).partition(">")[0])

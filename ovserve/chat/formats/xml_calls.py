@@ -6,7 +6,7 @@ It only looks like XML. Values are raw text, and models leave closing tags out, 
 import re
 from typing import Any
 
-from ovserve.chat.parsing.arguments import Wanted
+from ovserve.chat.parsing.arguments import Expected
 from ovserve.chat.parsing.calls import CallSink, Emit
 from ovserve.chat.parsing.reader import Reader, Reading
 from ovserve.chat.parsing.values import dumps, repaired, typed
@@ -37,26 +37,26 @@ def read_call(reader: Reader, calls: CallSink, *, tagged: bool, enforced: bool) 
         return False
 
     def read(emit: Emit, exact: bool) -> Reading[None]:
-        whole = yield from _read_arguments(reader, calls.tools.wanted(name), emit, exact=exact)
+        whole = yield from _read_arguments(reader, calls.tools.expected(name), emit, exact=exact)
         emit("" if reader.cut and not whole else "}")
 
     return (yield from calls.stream(name, read, enforced=enforced and written == f"{name}>"))
 
 
-def _read_arguments(reader: Reader, wanted: Wanted, emit: Emit, *, exact: bool) -> Reading[bool]:
+def _read_arguments(reader: Reader, expected: Expected, emit: Emit, *, exact: bool) -> Reading[bool]:
     """Emits them as a JSON object, all but its closing brace. False if the text ended within the call.
 
     A call is `exact` if a grammar holds it, and is then read just as the grammar reads it.
     """
-    arguments, whole, skipped = _Arguments(wanted, emit, exact), True, list[str]()
+    arguments, whole, skipped = _Arguments(expected, emit, exact), True, list[str]()
     marker = yield from reader.until(skipped.append, *_BETWEEN_VALUES)
-    if marker not in _PARAMETERS and isinstance(body := repaired("".join(skipped), wanted, CLOSERS), dict):
+    if marker not in _PARAMETERS and isinstance(body := repaired("".join(skipped), expected, CLOSERS), dict):
         emit(dumps(body)[:-1])  # as Llama writes them
     else:
         emit("{")
     while marker in _PARAMETERS:
         # A key that the schema names may hold any character.
-        known = yield from reader.skip(*sorted((f"{key}>\n" for key in wanted.keys), key=len, reverse=True))
+        known = yield from reader.skip(*sorted((f"{key}>\n" for key in expected.keys), key=len, reverse=True))
         key = known[:-2] if known else clean_name((yield from reader.name(">")) or "")
         if known or key:
             if not known:
@@ -162,8 +162,8 @@ def _own_tags(text: str, run: list[tuple[str, str]], key: str) -> int:
 class _Arguments:
     """A string is streamed. Anything else can be typed only when it is whole."""
 
-    def __init__(self, wanted: Wanted, emit: Emit, exact: bool) -> None:
-        self._wanted, self._emit, self._exact = wanted, emit, exact
+    def __init__(self, expected: Expected, emit: Emit, exact: bool) -> None:
+        self._expected, self._emit, self._exact = expected, emit, exact
         self._readings: dict[str, list[Any]] = {}
         # Where the branches of a schema type a key differently, it and those after it wait for the rest of the call.
         self._waiting: list[str] = []
@@ -175,10 +175,10 @@ class _Arguments:
 
     @property
     def unseen(self) -> list[str]:
-        return [key for key in self._wanted.keys if key not in self._readings and key != self._key]
+        return [key for key in self._expected.keys if key not in self._readings and key != self._key]
 
     def begin(self, key: str) -> None:
-        self._key, self._own = key, self._wanted.member(key)
+        self._key, self._own = key, self._expected.member(key)
         self._pieces, self._held, self._streaming = list[str](), "", False
 
     def add(self, text: str) -> None:
@@ -199,14 +199,14 @@ class _Arguments:
         self._readings[key] = [value, text] if is_ambiguous else [value]
         if self._streaming:
             self._emit('"')
-        elif self._waiting or (is_ambiguous and self._wanted.has_branches):
+        elif self._waiting or (is_ambiguous and self._expected.has_branches):
             self._waiting.append(key)
         else:
             prefers_text = is_ambiguous and not self._own.fits(value) and self._own.fits(text)
             self._emit(self._member(key, text if prefers_text else value))
 
     def finish(self) -> None:
-        chosen = self._wanted.choose(self._readings) if self._waiting else {}
+        chosen = self._expected.choose(self._readings) if self._waiting else {}
         self._emit("".join(self._member(key, chosen[key]) for key in self._waiting))
 
     def _member(self, key: str, value: Any) -> str:

@@ -6,23 +6,23 @@ from collections.abc import Iterator
 from functools import reduce
 from itertools import pairwise
 
-from ovserve.chat.grammars.effort import Effort
+from ovserve.chat.grammars.budget import WorkBudget
 from ovserve.chat.grammars.expressions import (
     ANY_TEXT,
     EMPTY,
     LAST_CHARACTER,
     NOTHING,
-    Both,
     Characters,
     Choice,
     Expression,
+    Intersection,
     Ranges,
     Repeat,
     Sequence,
     Text,
     Unenforceable,
-    both,
     choice,
+    intersection,
     merged,
     repeat,
     sequence,
@@ -33,10 +33,10 @@ _MOST_SEARCHED = 600
 
 
 class Automaton:
-    """Once its questions have had their share of the effort, each raises `Unenforceable`, and the rest can go on."""
+    """Once its questions have had their share of the budget, each raises `Unenforceable`, and the rest can go on."""
 
-    def __init__(self, effort: Effort) -> None:
-        self._effort, self._work = effort, effort.steps // 4
+    def __init__(self, budget: WorkBudget) -> None:
+        self._budget, self._work = budget, budget.steps // 4
         self._after: dict[tuple[Expression, int], Expression] = {}
 
     def matches(self, expression: Expression, text: str) -> bool:
@@ -47,7 +47,7 @@ class Automaton:
 
     def is_empty(self, *expressions: Expression) -> bool:
         """Whether no text matches them all."""
-        if not isinstance(start := reduce(both, expressions, ANY_TEXT), Both):
+        if not isinstance(start := reduce(intersection, expressions, ANY_TEXT), Intersection):
             return start == NOTHING
         return not any(map(self.may_end, self.states(start, _MOST_SEARCHED)))
 
@@ -78,7 +78,7 @@ class Automaton:
                 return any(map(self.may_end, items))
             case Repeat(item, least):
                 return not least or self.may_end(item)
-            case Both(item, other, negated):
+            case Intersection(item, other, negated):
                 return self.may_end(item) and self.may_end(other) != negated
         return expression == EMPTY
 
@@ -86,7 +86,7 @@ class Automaton:
         self._work -= steps
         if self._work < 0:
             raise Unenforceable
-        self._effort.spend(2 * steps)
+        self._budget.spend(2 * steps)
 
     def _leading(self, items: tuple[Expression, ...]) -> Iterator[tuple[int, Expression]]:
         """The items of a sequence in which its first character may be."""
@@ -109,7 +109,7 @@ class Automaton:
                 inner = list(items)
             case Repeat(item):
                 inner = [item]
-            case Both(item, other):
+            case Intersection(item, other):
                 inner = [item, other]
         self._spend(len(inner))
         return set[int]().union(*map(self._edges, inner))
@@ -136,6 +136,6 @@ class Automaton:
                 return choice(self._derivative(item, code) for item in items)
             case Repeat(item, least, most):
                 return sequence(self._derivative(item, code), repeat(item, max(0, least - 1), most and most - 1))
-            case Both(item, other, negated) if (after := self._derivative(item, code)) != NOTHING:
-                return (without if negated else both)(after, self._derivative(other, code))
+            case Intersection(item, other, negated) if (after := self._derivative(item, code)) != NOTHING:
+                return (without if negated else intersection)(after, self._derivative(other, code))
         return NOTHING

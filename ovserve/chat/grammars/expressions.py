@@ -40,7 +40,7 @@ class Repeat(Expression, frozen=True):
     most: int | None
 
 
-class Both(Expression, frozen=True):
+class Intersection(Expression, frozen=True):
     """What matches `item` and also `other`, or else if `negated` what doesn't match `other`."""
 
     item: Expression
@@ -124,16 +124,16 @@ def optional(item: Expression) -> Expression:
     return repeat(item, 0, 1)
 
 
-def both(item: Expression, other: Expression) -> Expression:
+def intersection(item: Expression, other: Expression) -> Expression:
     if NOTHING in (item, other):
         return NOTHING
-    return other if item == ANY_TEXT else item if other in (ANY_TEXT, item) else Both(item, other, False)
+    return other if item == ANY_TEXT else item if other in (ANY_TEXT, item) else Intersection(item, other, False)
 
 
 def without(item: Expression, other: Expression) -> Expression:
     if item == NOTHING or other == ANY_TEXT:
         return NOTHING
-    return item if other == NOTHING else Both(item, other, True)
+    return item if other == NOTHING else Intersection(item, other, True)
 
 
 def lexeme(*parts: Expression | str) -> Expression:
@@ -150,7 +150,7 @@ def children(expression: Expression) -> tuple[Expression, ...]:
             return items
         case Repeat(item) | Lexeme(item):
             return (item,)
-        case Both(item, other):
+        case Intersection(item, other):
             return item, other
     return ()
 

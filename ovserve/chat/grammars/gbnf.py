@@ -48,7 +48,7 @@ class _Parser(gbnf.GrammarParser):
 
 def read_gbnf(source: str, grammar: Grammar) -> Expression:
     """A rule that doesn't recur is put in its users' place, since a lexeme is matched exactly only within itself."""
-    grammar.effort.spend(8 * len(source))
+    grammar.budget.spend(8 * len(source))
     try:
         bodies = {name: _expression(rule.alternatives) for name, rule in _Parser().parse(source).items()}
     except (gbnf.GbnfToLarkError, IndexError, ValueError) as error:
@@ -63,13 +63,13 @@ def read_gbnf(source: str, grammar: Grammar) -> Expression:
         for name in ready:
             size = _size(bodies[name]) + sum(sizes.get(used, _MOST_INLINED) for used in uses[name])
             if size < _MOST_INLINED:
-                grammar.effort.spend(size)
+                grammar.budget.spend(size)
                 known[name], sizes[name] = _substituted(bodies[name], known), size
         order.done(*ready)
     recurring = {name: grammar.rule(Text("")) for name in bodies if name not in known}
     known |= recurring
     for name, rule in recurring.items():
-        grammar.effort.spend(sum(sizes.get(used, 1) for used in uses[name]))
+        grammar.budget.spend(sum(sizes.get(used, 1) for used in uses[name]))
         grammar.rules[rule.name] = _with_lexemes(_substituted(bodies[name], known), grammar)
     return recurring.get("root") or _lexeme(known["root"], grammar)
 
@@ -131,7 +131,7 @@ def _lexeme(expression: Expression, grammar: Grammar) -> Expression:
 
 def _with_lexemes(expression: Expression, grammar: Grammar) -> Expression:
     """Each longest run that has no rule in it becomes one."""
-    grammar.effort.spend(20)
+    grammar.budget.spend(20)
     if not any(rules_in(expression)):
         return _lexeme(expression, grammar)
     match expression:

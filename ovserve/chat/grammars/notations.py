@@ -5,15 +5,15 @@ import os
 from abc import ABC, abstractmethod
 from itertools import groupby
 
-from ovserve.chat.grammars.effort import TooComplex
+from ovserve.chat.grammars.budget import TooComplex
 from ovserve.chat.grammars.expressions import (
     ANY_TEXT,
     EMPTY,
     NOTHING,
-    Both,
     Characters,
     Choice,
     Expression,
+    Intersection,
     Lark,
     Lexeme,
     Repeat,
@@ -51,7 +51,7 @@ class _Printer(ABC):
         return "\n".join(reversed(self._lines))
 
     def _define(self, name: str, body: str) -> None:
-        self._grammar.effort.spend(len(body) >> 1)
+        self._grammar.budget.spend(len(body) >> 1)
         self._lines.append(self._line(name, body))
 
     def _named(self, expression: Expression, in_lexeme: bool) -> str:
@@ -61,14 +61,14 @@ class _Printer(ABC):
         return self._names[key]
 
     def _text(self, expression: Expression, in_lexeme: bool, depth: int = 0) -> str:
-        self._grammar.effort.spend(3)
+        self._grammar.budget.spend(3)
         if depth > _DEEPEST and isinstance(expression, Sequence | Choice | Repeat):
             return self._named(expression, in_lexeme)
         match expression:
             case Sequence(items):
                 return " ".join(self._text(item, in_lexeme, depth + 1) for item in items)
             case Choice(items) if items:
-                self._grammar.effort.spend(sum(len(item.text) >> 4 for item in items if isinstance(item, Text)))
+                self._grammar.budget.spend(sum(len(item.text) >> 4 for item in items if isinstance(item, Text)))
                 items = _factored(items) if in_lexeme else items
                 return f"({' | '.join(self._text(item, in_lexeme, depth + 1) for item in items)})"
             case Repeat(item, least, most):
@@ -139,7 +139,7 @@ class _LarkPrinter(_Printer):
                 return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
             case Characters():
                 return "/" + _class(expression, r"\x{{{:x}}}") + "/"
-            case Both(item, other, negated):
+            case Intersection(item, other, negated):
                 other = _open_ended(other) if negated else other
                 return f"({self._named(item, True)} & {'~' * negated}{self._named(other, True)})"
             case Lark(source):
@@ -177,14 +177,14 @@ class _EbnfPrinter(_Printer):
                 return '"' + "".join(c if c >= " " and c not in '"\\' else f"\\u{ord(c):04x}" for c in text) + '"'
             case Characters():
                 return _class(expression, r"\U{:08x}")
-        assert isinstance(expression, Both)
+        assert isinstance(expression, Intersection)
         if expression not in self._names:
             self._names[expression] = f"s{len(self._names)}"
             for name, body in self._states(expression, self._names[expression]).items():
                 self._define(self._names[expression] if name == "start" else name, self._text(body, False))
         return self._names[expression]
 
-    def _states(self, start: Both, prefix: str) -> Rules:
+    def _states(self, start: Intersection, prefix: str) -> Rules:
         """This notation can't match two expressions at once, so each state of their automaton is a rule."""
         automaton, rules = self._grammar.automaton, Rules()
         names = {state: f"{prefix}_{number}" for number, state in enumerate(automaton.states(start, 4 * MOST_STATES))}

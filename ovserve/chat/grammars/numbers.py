@@ -7,7 +7,7 @@ from functools import reduce
 from itertools import count
 
 from ovserve.chat.grammars.automata import Automaton
-from ovserve.chat.grammars.effort import Effort
+from ovserve.chat.grammars.budget import WorkBudget
 from ovserve.chat.grammars.expressions import (
     EMPTY,
     NOTHING,
@@ -16,9 +16,9 @@ from ovserve.chat.grammars.expressions import (
     Rules,
     Text,
     Unenforceable,
-    both,
     characters,
     choice,
+    intersection,
     lexeme,
     optional,
     ranges_of,
@@ -83,7 +83,7 @@ class Numbers:
         positive = _magnitudes(max(0, int(first or 0)), None if last is None else int(last), places)
         negative = _magnitudes(max(1, -int(last or 0)), None if first is None else -int(first), places)
         found = choice([positive, sequence("-", negative)])
-        return found if self.whole else both(found, built_in(r"-?\d{1,9}\.\d{0,5}[1-9]\d*"))
+        return found if self.whole else intersection(found, built_in(r"-?\d{1,9}\.\d{0,5}[1-9]\d*"))
 
 
 def _magnitudes(low: int, high: int | None, places: int) -> Expression:
@@ -137,7 +137,7 @@ def _places_of(step: Fraction) -> int:
     return next(places for places in count() if (step * 10**places).denominator == 1)
 
 
-def multiples(numbers: Numbers, name: str, effort: Effort, automaton: Automaton) -> Rules:
+def multiples(numbers: Numbers, name: str, budget: WorkBudget, automaton: Automaton) -> Rules:
     """Rules that do the long division, of which `name` is the first. A regex for it would be enormous."""
     assert numbers.step
     places = _places_of(numbers.step)
@@ -176,7 +176,7 @@ def multiples(numbers: Numbers, name: str, effort: Effort, automaton: Automaton)
             if target not in names:
                 names[target] = f"{name}_{len(names)}"
                 unwritten.append(target)
-        effort.spend(250)
+        budget.spend(250)
         if len(names) > _MOST_STATES:
             raise Unenforceable
         ends = automaton.may_end(rest) and reduce(with_digit, [0] * (places - (read or 0)), remainder) == exact

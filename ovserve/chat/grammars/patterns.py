@@ -19,10 +19,10 @@ from ovserve.chat.grammars.expressions import (
     Text,
     Unenforceable,
     any_but,
-    both,
     characters,
     children,
     choice,
+    intersection,
     merged,
     others,
     ranges_of,
@@ -62,7 +62,7 @@ def built_in(pattern: str) -> Expression:
 
 
 def steps_to_read(pattern: str) -> int:
-    """For an `Effort`. All of Unicode is searched for each property."""
+    """For a `WorkBudget`. All of Unicode is searched for each property."""
     properties, folds = _PROPERTY.findall(pattern), pattern.startswith("(?i")
     return (
         15 * len(pattern) + 100_000 * len(set(properties)) + 3000 * len(properties) + 500 * pattern.count("[") * folds
@@ -127,7 +127,7 @@ class _Reader:
                 ahead = self.place(inner, EMPTY if before == EMPTY else None, ANY_TEXT)
                 if negated and not self.exact:
                     return sequence(before or EMPTY, after)  # it may forbid too much
-                return sequence(before or EMPTY, (without if negated else both)(after, ahead))
+                return sequence(before or EMPTY, (without if negated else intersection)(after, ahead))
         self.exact = False
         return sequence(before or EMPTY, _relaxed(item), after)
 

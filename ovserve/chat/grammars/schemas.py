@@ -10,7 +10,7 @@ from functools import cached_property, reduce
 from typing import Any
 
 from ovserve.chat.grammars.automata import Automaton
-from ovserve.chat.grammars.effort import Effort
+from ovserve.chat.grammars.budget import WorkBudget
 from ovserve.chat.grammars.expressions import ANY_TEXT, Expression, Unenforceable, without
 from ovserve.chat.grammars.negation import UNLIKE, negated
 from ovserve.chat.grammars.nodes import ANYTHING, KINDS, NEVER, NUMBERS, Document, Node, kind_of
@@ -80,25 +80,25 @@ def identity(value: Any) -> Any:
 
 
 class Schema:
-    def __init__(self, source: Any, effort: Effort, automaton: Automaton) -> None:
-        self._document, self._effort, self._automaton = Document(source), effort, automaton
+    def __init__(self, source: Any, budget: WorkBudget, automaton: Automaton) -> None:
+        self._document, self._budget, self._automaton = Document(source), budget, automaton
         self.root = self._document.node(self._document.source, "#")
         self.invalid = self._document.invalid
-        self.passed: dict[str, str] = {}  # the keywords that can't be enforced, by their places
+        self.unenforced: dict[str, str] = {}  # the keywords that can't be enforced, by their places
         self._branches: dict[Term, list[Branch]] = {}
         self._derived: dict[Any, Any] = {}
         self._probed: list[Term] = []
 
-    def let_pass(self, node: Node, keyword: str) -> None:
+    def mark_unenforced(self, node: Node, keyword: str) -> None:
         place = node.place_of(keyword)
-        self.passed[place] = place.rpartition("/")[2]
+        self.unenforced[place] = place.rpartition("/")[2]
 
     @contextmanager
     def trying(self, node: Node, keyword: str) -> Iterator[None]:
         try:
             yield
         except Unenforceable:
-            self.let_pass(node, keyword)
+            self.mark_unenforced(node, keyword)
         except PatternError as error:
             self.invalid.append(f"`{keyword}` at {node.place_of(keyword)} is not a valid regex, as {error}")
 
@@ -113,7 +113,7 @@ class Schema:
         return any(self.fits_branch(value, branch) for branch in self.branches(term))
 
     def member(self, branch: Branch, key: str) -> Term:
-        self._effort.spend(8 + 3 * len(branch.parts))
+        self._budget.spend(8 + 3 * len(branch.parts))
         if not all(self.fits(key, (names,)) for _, names in branch.each("propertyNames")):
             return (NEVER,)
         return self.members(branch, key, lambda pattern: self._automaton.matches(pattern, key))
@@ -141,18 +141,18 @@ class Schema:
             with self.trying(part, "pattern"):
                 pattern, exact = self._pattern(text)
                 if not exact:
-                    self.let_pass(part, "pattern")
+                    self.mark_unenforced(part, "pattern")
                 yield part, "pattern", pattern
         for part, name in branch.each("format"):
             if text := FORMATS.get(name):
                 yield part, "format", built_in(text)
             elif name in FORMATS:
-                self.let_pass(part, "format")
+                self.mark_unenforced(part, "format")
         for part, unlike in branch.each(UNLIKE):
             yield part, UNLIKE, without(ANY_TEXT, unlike)
 
     def _pattern(self, text: str) -> tuple[Expression, bool]:
-        self._effort.spend(5 if text in self._derived else steps_to_read(text))
+        self._budget.spend(5 if text in self._derived else steps_to_read(text))
         return self._once(text, lambda: read_pattern(text))
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:
@@ -168,14 +168,14 @@ class Schema:
 
     def _narrow(self, branch: Branch, node: Node) -> list[Branch]:
         keywords = node.keywords
-        self._effort.spend(20 + 2 * len(branch.parts) + len(keywords.get("properties", ())))
+        self._budget.spend(20 + 2 * len(branch.parts) + len(keywords.get("properties", ())))
         if not keywords or node in branch.parts:
             return [branch]
         kinds, values = branch.kinds & keywords.get("type", KINDS), branch.values
         for name in ("enum", "const") if kinds else ():
             if name in keywords:
                 listed = keywords[name] if name == "enum" else [keywords[name]]
-                self._effort.spend(2 * len(listed))
+                self._budget.spend(2 * len(listed))
                 own = {identity(value): value for value in listed}
                 values = own if values is None else {key: value for key, value in own.items() if key in values}
         kinds = kinds if values is None else kinds & {kind for kind, _ in values}
@@ -307,7 +307,7 @@ class Schema:
         return Branch(frozenset(kind for kind, _ in values), branch.parts, values) if values else None
 
     def fits_branch(self, value: Any, branch: Branch) -> bool:
-        self._effort.spend(8)
+        self._budget.spend(8)
         if (kind := kind_of(value)) not in branch.kinds or not (
             branch.values is None or identity(value) in branch.values
         ):

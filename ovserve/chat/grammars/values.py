@@ -8,16 +8,16 @@ from itertools import product
 from typing import Any
 
 from ovserve.chat.grammars.automata import Automaton
-from ovserve.chat.grammars.effort import Effort, TooComplex
+from ovserve.chat.grammars.budget import TooComplex, WorkBudget
 from ovserve.chat.grammars.expressions import (
     ANY_CHARACTER,
     ANY_TEXT,
     EMPTY,
     NOTHING,
-    Both,
     Characters,
     Choice,
     Expression,
+    Intersection,
     Ranges,
     Repeat,
     Rule,
@@ -25,9 +25,9 @@ from ovserve.chat.grammars.expressions import (
     Sequence,
     Text,
     Unenforceable,
-    both,
     characters,
     choice,
+    intersection,
     lexeme,
     optional,
     others,
@@ -58,18 +58,18 @@ MOST_STATES, MOST_WIDE = 1000, 128
 class Grammar:
     """The rules of one request. A notation that `intersects` matches two expressions at once; others need states."""
 
-    effort: Effort
+    budget: WorkBudget
     intersects: bool
     rules: Rules = field(default_factory=Rules)
 
     def __post_init__(self) -> None:
-        self.automaton = Automaton(self.effort)
+        self.automaton = Automaton(self.budget)
 
     def schema(self, source: Any) -> Schema:
-        return Schema(source, self.effort, self.automaton)
+        return Schema(source, self.budget, self.automaton)
 
     def rule(self, body: Expression) -> Rule:
-        self.effort.spend(60)
+        self.budget.spend(60)
         self.rules[name := f"r{len(self.rules)}"] = body
         return Rule(name)
 
@@ -77,7 +77,7 @@ class Grammar:
         automaton = self.automaton
         if not (self.intersects or _is_simple(strings)):
             # openvino-genai takes minutes over a regex that can match in many ways, and an automaton has only one.
-            strings = strings if isinstance(strings, Both) else Both(strings, ANY_TEXT, False)
+            strings = strings if isinstance(strings, Intersection) else Intersection(strings, ANY_TEXT, False)
             moves = map(automaton.moves, automaton.states(strings, MOST_STATES))
             if sum(any(map(is_wide, each.values())) for each in moves) > MOST_WIDE:
                 raise Unenforceable
@@ -118,7 +118,7 @@ class Values:
         words, rest = list[Expression](), list[Expression]()
         for branch in branches:
             if branch.values is not None:
-                self._grammar.effort.spend(4 * len(branch.values))
+                self._grammar.budget.spend(4 * len(branch.values))
                 for value in branch.values.values():
                     (rest if isinstance(value, list | dict) else words).append(_literal(value))
                 continue
@@ -148,7 +148,7 @@ class Values:
         for part, keyword, pattern in demands:
             with self.schema.trying(part, keyword):
                 if pattern not in applied:
-                    found = self._grammar.writable(both(found, pattern))
+                    found = self._grammar.writable(intersection(found, pattern))
                     applied.add(pattern)
         return found
 
@@ -159,7 +159,7 @@ class Values:
     def members(self, branch: Branch, layout: Layout, *, closed: bool = False) -> Expression:
         """The keys that the schema names come in its order, and any others after them."""
         schema, rule, (least, most) = self.schema, self._grammar.rule, branch.counts("Properties")
-        self._let_pass(branch, "unevaluatedProperties")
+        self._mark_unenforced(branch, "unevaluatedProperties")
         keys = dict(branch.keys)
         extra: Expression = NOTHING
         if not closed and (named := self._listed_keys(branch)) is not None:
@@ -170,10 +170,10 @@ class Values:
             most = None
         # Keys that aren't named can't be told apart, so two of them may be the same one.
         if (extra != NOTHING and least > len(branch.required) + 1) or least * len(keys) > _MOST_COUNTED:
-            self._let_pass(branch, "minProperties")
+            self._mark_unenforced(branch, "minProperties")
             least = 1
         if most is not None and min(most, len(keys)) * len(keys) > _MOST_COUNTED:
-            self._let_pass(branch, "maxProperties")
+            self._mark_unenforced(branch, "maxProperties")
             most = None
         counts = range(1 + max(1, min(len(keys), least if most is None else most)))
 
@@ -193,11 +193,11 @@ class Values:
                 tails.append(rule(present if key in branch.required else choice([present, following[count]])))
         return tails[0]
 
-    def _let_pass(self, branch: Branch, *keywords: str) -> None:
+    def _mark_unenforced(self, branch: Branch, *keywords: str) -> None:
         for keyword in keywords:
             for part, value in branch.each(keyword):
                 if keyword == "contains" or getattr(value, "keywords", value):
-                    self.schema.let_pass(part, keyword)
+                    self.schema.mark_unenforced(part, keyword)
 
     def _names(self, branch: Branch) -> list[Branch]:
         return self.schema.branches(term_of(names for _, names in branch.each("propertyNames")))
@@ -217,7 +217,7 @@ class Values:
                 patterns += [pattern for pattern, _ in schema.key_patterns(part)]
         patterns, members = list(dict.fromkeys(patterns)), []
         if len(patterns) > _MOST_KEY_PATTERNS:
-            self._let_pass(branch, "patternProperties")
+            self._mark_unenforced(branch, "patternProperties")
             return layout.member(self._other_keys(branch, layout), ())
         for matched in product((True, False), repeat=len(patterns)):
             answers = dict(zip(patterns, matched, strict=True))
@@ -228,7 +228,7 @@ class Values:
                 with schema.trying(part, "patternProperties"):
                     narrower = keys
                     for pattern, does in answers.items():
-                        narrower = (both if does else without)(narrower, pattern)
+                        narrower = (intersection if does else without)(narrower, pattern)
                     keys = self._grammar.writable(narrower)
             members.append(layout.member(keys, term))
         return choice(members)
@@ -249,22 +249,22 @@ class Values:
         if numbers.step and not (numbers.step == 1 and not numbers.fractional):
             with suppress(Unenforceable):
                 rules = multiples(
-                    numbers, name := self._grammar.rule(NOTHING).name, self._grammar.effort, self._grammar.automaton
+                    numbers, name := self._grammar.rule(NOTHING).name, self._grammar.budget, self._grammar.automaton
                 )
                 self._grammar.rules |= rules
                 return Rule(name)
-            self._let_pass(branch, "multipleOf")
+            self._mark_unenforced(branch, "multipleOf")
         return lexeme(replace(numbers, step=None).spellings())
 
     def _array(self, branch: Branch) -> Expression:
         (least, most), fixed = branch.counts("Items"), branch.tuple_length
-        self._let_pass(branch, "contains", "unevaluatedItems")
+        self._mark_unenforced(branch, "contains", "unevaluatedItems")
         if least > _MOST_COUNTED * 50:
             raise TooComplex
         is_set = any(unique for _, unique in branch.each("uniqueItems")) and (most is None or most > 1)
         items = self._subsets(branch, least, most) if is_set and not fixed else None
         if is_set and items is None:
-            self._let_pass(branch, "uniqueItems")
+            self._mark_unenforced(branch, "uniqueItems")
         if items is None:
             rest, left = self.rule(branch.item(fixed)), (max(0, least - fixed), None if most is None else most - fixed)
             items = repeat(sequence(_COMMA, rest), *left) if fixed else _separated(rest, _COMMA, *left)
@@ -335,13 +335,13 @@ def _escaped(strings: Expression, known: dict[Expression, Expression]) -> Expres
             case Repeat(item, least, most):
                 found = repeat(_escaped(item, known), least, most)
             case _:
-                assert isinstance(strings, Both)
+                assert isinstance(strings, Intersection)
                 other = strings.other
                 if strings.negated and isinstance(other, Sequence) and other.items[-1] == ANY_TEXT:
                     other = sequence(_escaped(sequence(*other.items[:-1]), known), ANY_TEXT)  # for `_open_ended`
                 else:
                     other = _escaped(other, known)
-                found = Both(_escaped(strings.item, known), other, strings.negated)
+                found = Intersection(_escaped(strings.item, known), other, strings.negated)
         known[strings] = found
     return known[strings]
 

@@ -1,11 +1,11 @@
-"""What a tool's schema wants of the values in a call."""
+"""What a tool's schema expects of the values in a call."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
 from ovserve.chat.grammars.automata import Automaton
-from ovserve.chat.grammars.effort import Effort, TooComplex
+from ovserve.chat.grammars.budget import TooComplex, WorkBudget
 from ovserve.chat.grammars.nodes import KINDS, NUMBERS, OBJECT
 from ovserve.chat.grammars.schemas import Branch, Schema, Term
 
@@ -15,12 +15,12 @@ _STEPS = 500_000
 _IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array"}
 
 
-class Wanted:
-    """Any of some terms. A schema that is wrong, or too complex, wants nothing in particular."""
+class Expected:
+    """Any of some terms. A schema that is wrong, or too complex, expects nothing in particular."""
 
     def __init__(self, schema: Schema | None = None, terms: Iterable[Term] = ()) -> None:
         self._schema, self._terms = schema, list(dict.fromkeys(terms))
-        self._inner: dict[str | int, Wanted] = {}
+        self._inner: dict[str | int, Expected] = {}
 
     def _ask(self, question: Callable[[Schema], T], otherwise: T) -> T:
         try:
@@ -50,14 +50,14 @@ class Wanted:
     def keys(self) -> list[str]:
         return list(dict.fromkeys(key for branch in self._branches for key in branch.keys))
 
-    def member(self, key: str) -> "Wanted":
+    def member(self, key: str) -> "Expected":
         def terms(schema: Schema) -> list[Term]:
             # A branch that says nothing of the key doesn't make it untyped.
             return [term for each in self._of("object") if (term := schema.member(each, key)) or key in each.keys]
 
         return self._inside(key, terms)
 
-    def item(self, index: int) -> "Wanted":
+    def item(self, index: int) -> "Expected":
         index = min(index, max((branch.tuple_length for branch in self._branches), default=0))
         return self._inside(index, lambda _: [branch.item(index) for branch in self._of("array")])
 
@@ -87,28 +87,28 @@ class Wanted:
     def _of(self, kind: str) -> list[Branch]:
         return [branch for branch in self._branches if kind in branch.kinds]
 
-    def _inside(self, place: str | int, terms: Callable[[Schema], list[Term]]) -> "Wanted":
+    def _inside(self, place: str | int, terms: Callable[[Schema], list[Term]]) -> "Expected":
         if place not in self._inner:
-            self._inner[place] = Wanted(self._schema, self._ask(terms, [])) if self._branches else ANY
+            self._inner[place] = Expected(self._schema, self._ask(terms, [])) if self._branches else ANY
         return self._inner[place]
 
 
-ANY = Wanted()
+ANY = Expected()
 
 
-class Schemas(dict[str, dict[str, Any]]):
+class ToolSchemas(dict[str, dict[str, Any]]):
     """Those of a request's tools, by name. Each is read when it is first called, once for all the replies."""
 
     def __init__(self, schemas: Mapping[str, dict[str, Any]]) -> None:
         super().__init__(schemas)
-        self._wanted: dict[str, Wanted] = {}
-        self._effort = Effort(_STEPS)
+        self._expected: dict[str, Expected] = {}
+        self._budget = WorkBudget(_STEPS)
 
-    def wanted(self, name: str) -> Wanted:
-        if name in self and name not in self._wanted:
-            schema = Schema(self[name], self._effort, Automaton(self._effort))
-            self._wanted[name] = Wanted(schema, [(OBJECT, schema.root)])
-        return self._wanted.get(name, ANY)
+    def expected(self, name: str) -> Expected:
+        if name in self and name not in self._expected:
+            schema = Schema(self[name], self._budget, Automaton(self._budget))
+            self._expected[name] = Expected(schema, [(OBJECT, schema.root)])
+        return self._expected.get(name, ANY)
 
     def resolve(self, name: str) -> str:
         """Models put a namespace before a name, or change its case."""

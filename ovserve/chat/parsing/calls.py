@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ovserve.chat.parsing.arguments import Schemas
+from ovserve.chat.parsing.arguments import ToolSchemas
 from ovserve.chat.parsing.reader import Reading
 from ovserve.chat.parsing.values import decoded, dumps
 from ovserve.common.constraint import Constraint
@@ -16,7 +16,7 @@ class CallSink:
     """Takes one reply's calls. It refuses one of a strict tool that the grammar missed and that doesn't fit."""
 
     def __init__(
-        self, tools: Schemas, begin: Callable[[str], Emit], constraint: Constraint | None, *, parallel: bool
+        self, tools: ToolSchemas, begin: Callable[[str], Emit], constraint: Constraint | None, *, parallel: bool
     ) -> None:
         """`begin` announces a call by its name, and gives what takes the JSON of its arguments."""
         self.tools, self._begin, self._parallel = tools, begin, parallel
@@ -42,4 +42,4 @@ class CallSink:
         return bool(calls)
 
     def _is_allowed(self, name: str, arguments: Any) -> bool:
-        return name not in self.strict or (arguments is not None and self.tools.wanted(name).fits(arguments))
+        return name not in self.strict or (arguments is not None and self.tools.expected(name).fits(arguments))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ovserve.chat.parsing.arguments import ANY, Schemas
+from ovserve.chat.parsing.arguments import ANY, ToolSchemas
 from ovserve.chat.parsing.calls import Call, CallSink, Emit
 from ovserve.chat.parsing.reader import Reader, Reading
 from ovserve.chat.parsing.values import Closers, JsonRepair, decoded, dumps, repaired
@@ -31,7 +31,7 @@ def read_arguments(
     name = calls.tools.resolve(written_name)
 
     def read(emit: Emit, exact: bool) -> Reading[None]:
-        return JsonRepair(reader, emit, closers).value(ANY if exact else calls.tools.wanted(name))
+        return JsonRepair(reader, emit, closers).value(ANY if exact else calls.tools.expected(name))
 
     return calls.stream(name, read, enforced=enforced and written_name == name)
 
@@ -49,7 +49,7 @@ def _read_head(reader: Reader) -> Reading[str | None]:
     return name if name and "\\" not in name and (yield from reader.peek("{")) else None
 
 
-def calls_in(written: Any, tools: Schemas, closers: Closers = ()) -> list[Call]:
+def calls_in(written: Any, tools: ToolSchemas, closers: Closers = ()) -> list[Call]:
     """Its keys may be in another order, its arguments absent, in a string or beside the name, and it may be a list."""
     calls = []
     for call in written if isinstance(written, list) else [written]:
@@ -57,10 +57,10 @@ def calls_in(written: Any, tools: Schemas, closers: Closers = ()) -> list[Call]:
             call = call["function"]
         if not (isinstance(call, dict) and isinstance(call.get("name"), str) and call["name"]):
             return []
-        wanted = tools.wanted(name := tools.resolve(call["name"]))
-        beside = {key: value for key, value in call.items() if key != "name" and key in wanted.keys}
+        expected = tools.expected(name := tools.resolve(call["name"]))
+        beside = {key: value for key, value in call.items() if key != "name" and key in expected.keys}
         given = next((call[key] for key in _ARGUMENT_KEYS if call.get(key)), beside)
-        arguments = repaired(given if isinstance(given, str) else dumps(given), wanted, closers)
+        arguments = repaired(given if isinstance(given, str) else dumps(given), expected, closers)
         if not isinstance(arguments, dict):
             return []
         calls.append((name, arguments))

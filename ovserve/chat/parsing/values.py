@@ -1,4 +1,4 @@
-"""Turns what a model wrote for a value into the JSON that the schema wants. Nothing is ever evaluated."""
+"""Turns what a model wrote for a value into the JSON that the schema expects. Nothing is ever evaluated."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ovserve.chat.grammars.nodes import NUMBERS, kind_of
-from ovserve.chat.parsing.arguments import ANY, Wanted
+from ovserve.chat.parsing.arguments import ANY, Expected
 from ovserve.chat.parsing.reader import Reader, Reading
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
@@ -30,7 +30,7 @@ def dumps(value: Any) -> str:
 class JsonRepair:
     """Reads JSON, Python's and JavaScript's literals, or a mixture of them, and emits JSON as it goes.
 
-    JSON that is valid and of the wanted types keeps its value.
+    JSON that is valid and of the expected types keeps its value.
     """
 
     def __init__(self, reader: Reader, emit: Callable[[str], object], closers: Closers = ()) -> None:
@@ -38,28 +38,28 @@ class JsonRepair:
         self.closed = True  # no closing quote or bracket was missing
         self.guessed = False  # something was skipped, or a bare word was taken for a string
 
-    def value(self, wanted: Wanted, depth: int = 0, *, in_object: bool = False) -> Reading[None]:
+    def value(self, expected: Expected, depth: int = 0, *, in_object: bool = False) -> Reading[None]:
         reader, emit = self._reader, self._emit
         first = yield from reader.ahead(1)
         if first in _CLOSERS and depth < _DEEPEST:
-            yield from self._container(wanted, depth + 1)
-        elif first in _QUOTES and "string" in wanted.kinds:
+            yield from self._container(expected, depth + 1)
+        elif first in _QUOTES and "string" in expected.kinds:
             emit('"')
             closed = yield from self._string(lambda text: emit(dumps(text)[1:-1]), in_object=in_object)
             self._close('"', closed)
         elif first in _QUOTES:
             pieces: list[str] = []
             closed = yield from self._string(pieces.append, in_object=in_object)
-            self._close(dumps(typed("".join(pieces), wanted, self._closers)), closed)
+            self._close(dumps(typed("".join(pieces), expected, self._closers)), closed)
         else:
             word = yield from self._word()
             value = _WORDS.get(word.lower(), word)
             is_number = _NUMBER.fullmatch(word)
-            if wanted.kinds - {"null"} == {"string"} and value is not None:
+            if expected.kinds - {"null"} == {"string"} and value is not None:
                 self._close(dumps(word), not reader.is_cut)
             else:
                 self._close(
-                    word if is_number else dumps(typed(word, wanted) if value is word else value), not reader.is_cut
+                    word if is_number else dumps(typed(word, expected) if value is word else value), not reader.is_cut
                 )
             self.guessed |= value is word and not is_number
 
@@ -74,7 +74,7 @@ class JsonRepair:
         self._reader.put_back((yield from self._reader.until(pieces.append, *_WORD_ENDS, *ends)) or "")
         return "".join(pieces).strip()
 
-    def _container(self, wanted: Wanted, depth: int) -> Reading[None]:
+    def _container(self, expected: Expected, depth: int) -> Reading[None]:
         reader, emit, count = self._reader, self._emit, 0
         closer = _CLOSERS[reader.take(1)]
         # Some templates show a call in doubled braces.
@@ -92,7 +92,7 @@ class JsonRepair:
                 key = yield from self._key()
                 self._close(f"{dumps(key)}: ", not reader.is_cut)
             yield from self.value(
-                wanted.member(key) if closer == "}" else wanted.item(count), depth, in_object=closer == "}"
+                expected.member(key) if closer == "}" else expected.item(count), depth, in_object=closer == "}"
             )
             count += 1
         # A bracket of another kind closes an outer container too, if there is one.
@@ -160,13 +160,13 @@ class JsonRepair:
         return length > 1 and text.endswith(":")
 
 
-def repaired(text: str, wanted: Wanted = ANY, closers: Closers = (), *, whole: bool = False) -> Any:
+def repaired(text: str, expected: Expected = ANY, closers: Closers = (), *, whole: bool = False) -> Any:
     """The array or object that the text is, or None. Unless it must be `whole`, its last closers may be missing."""
     reader, pieces = Reader(text.strip(), ended=True), list[str]()
     if not reader.text.startswith(tuple(_CLOSERS)):
         return None
     repair = JsonRepair(reader, pieces.append, closers)
-    next(repair.value(wanted), None)
+    next(repair.value(expected), None)
     if repair.guessed or reader.text.strip("}]) \t\r\n") or (whole and not repair.closed):
         return None
     return decoded("".join(pieces))
@@ -179,20 +179,24 @@ def decoded(text: str, otherwise: Any = None) -> Any:
         return otherwise
 
 
-def typed(text: str, wanted: Wanted, closers: Closers = (), *, exact: bool = False) -> Any:
-    """What fits none of the wanted types stays text, for the tool to refuse. What is `exact` needs no repair."""
-    word, kinds = text.strip(), wanted.kinds
+def typed(text: str, expected: Expected, closers: Closers = (), *, exact: bool = False) -> Any:
+    """What fits none of the expected types stays text, for the tool to refuse. What is `exact` needs no repair."""
+    word, kinds = text.strip(), expected.kinds
     if "string" not in kinds and word.startswith("```") and word.endswith("```"):
         word = word[3:-3].removeprefix("json").strip()
     is_word = word in ("True", "False", "None") or ("string" not in kinds and word.lower() in _WORDS)
     value: Any = _WORDS[word.lower()] if is_word else decoded(word, text)
-    if wanted.meant & {"array", "object"} and not exact and (container := repaired(word, wanted, closers)) is not None:
+    if (
+        expected.meant & {"array", "object"}
+        and not exact
+        and (container := repaired(word, expected, closers)) is not None
+    ):
         value = container
     if isinstance(value, str):
         if "string" in kinds:
             return text
         if value is not text:  # as in "5"
-            return typed(value, wanted, closers)
+            return typed(value, expected, closers)
         return int(word) if kinds & NUMBERS and _PADDED.fullmatch(word) else text
     if kind_of(value) == "integer" and "fraction" not in kinds and "integer" in kinds:
         return int(value)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ovserve.chat.formats.base import ChatFormat
-from ovserve.chat.parsing.arguments import Schemas
+from ovserve.chat.parsing.arguments import ToolSchemas
 from ovserve.chat.parsing.calls import CallSink, Emit
 from ovserve.chat.parsing.reader import Reader, Reading
 from ovserve.chat.replies import CallDelta, Delta
@@ -28,14 +28,14 @@ class MarkupParser:
         """The prompt may have begun the `thinking`. `tools` has their schemas; with none, a call is just text."""
         self.thinking, self.calls, self.finished = thinking, 0, False
         self._format, self.stops, self._parallel = chat_format, StopFilter(stops), parallel
-        self._tools = tools if isinstance(tools, Schemas) else Schemas(tools or {})
+        self._tools = tools if isinstance(tools, ToolSchemas) else ToolSchemas(tools or {})
         self._reader, self._out = Reader(), Delta(0)
         self._held = ""  # white space, which is dropped if a marker follows
         self._last_name = ""
         self._spoke = self._answered = False  # at all, and since the last call
         self._sink = CallSink(self._tools, self._begin, constraint, parallel=parallel)
         if constraint and not constraint.calls_only:
-            self._parsing = self._parse_constrained(may_think=constraint.opens is not None)
+            self._parsing = self._parse_constrained(may_think=constraint.think_start is not None)
         else:
             self._parsing = self._parse(may_think=may_think)
 

@@ -10,7 +10,7 @@ from ovserve.hosting.host import ModelHost
 from ovserve.hosting.lease import Run
 from ovserve.protocols.anthropic import requests
 from ovserve.protocols.anthropic.requests import MessageRequest
-from ovserve.protocols.blocks import Begun, Block, Ended, Finished, Grown, Waiting, read_blocks
+from ovserve.protocols.blocks import Block, BlockDelta, BlockStart, BlockStop, Finished, KeepAlive, read_blocks
 from ovserve.protocols.errors import Failure
 from ovserve.protocols.http import Json, json_response, named_event, read_as, stream_response
 from ovserve.protocols.openapi import described
@@ -83,14 +83,14 @@ def _message(asked: MessageRequest, run: Run) -> Json:
     }
 
 
-def _event(step: Begun | Grown | Ended | Waiting | Finished) -> Json:
+def _event(step: BlockStart | BlockDelta | BlockStop | KeepAlive | Finished) -> Json:
     match step:
-        case Begun(block):
+        case BlockStart(block):
             return {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
-        case Grown(block, piece):
+        case BlockDelta(block, piece):
             kind, field = _DELTAS[block.kind]
             return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: piece}}
-        case Ended(block):
+        case BlockStop(block):
             return {"type": "content_block_stop", "index": block.index}
         case Finished():
             return {"type": "message_delta", "delta": _ending(step), "usage": _usage(step)}

@@ -17,8 +17,8 @@ from ovserve.protocols.grpc_connections import read_peer
 from ovserve.protocols.http import Json, without_blocking
 from ovserve.protocols.kserve import schema
 from ovserve.protocols.kserve.grpc_intake import Intake, parse_message
-from ovserve.protocols.kserve.grpc_tensors import read_inference, read_parameters, write_answer
-from ovserve.protocols.kserve.service import Inference, KServe, reference
+from ovserve.protocols.kserve.grpc_tensors import read_inference, read_parameters, write_response
+from ovserve.protocols.kserve.service import InferenceRequest, KServe, reference
 
 _Code = grpc.StatusCode
 _CODES = {
@@ -31,7 +31,7 @@ _CODES = {
     429: _Code.RESOURCE_EXHAUSTED,
     503: _Code.UNAVAILABLE,
 }
-# A stream's further requests stay unread, so its client feels the pressure.
+# A stream's further requests stay unread, which puts backpressure on its client.
 _REQUESTS_IN_A_STREAM = 256
 _SLOWEST_BYTES_A_SECOND = 1 << 20
 _InferRequest = schema.message_type("ModelInferRequest")
@@ -74,10 +74,10 @@ class KServeGrpc:
         return {"config": await self._service.model_config(reference(request.name, request.version))}
 
     async def ModelInfer(self, request: Any, _context: Any) -> Json:
-        answer = await self._service.infer(await _read(request))
+        response = await self._service.infer(await _read(request))
         # It is copied into a message, out of that, and into gRPC's buffers.
-        await current_account().reserve(3 * sum(len(tensor.data) for tensor in answer.outputs.values()))
-        return write_answer(request.id, answer)
+        await current_account().reserve(3 * sum(len(tensor.data) for tensor in response.outputs.values()))
+        return write_response(request.id, response)
 
     async def RepositoryIndex(self, request: Any, _context: Any) -> Json:
         return {"models": await self._service.index(only_ready=request.ready)}
@@ -109,9 +109,9 @@ class KServeGrpc:
                         request = await parse_message(_InferRequest, data.pop())
                     finally:
                         counted.set()
-                    async with aclosing(self._service.answers(await _read(request), may_stream=True)) as answers:
-                        async for answer in answers:
-                            await write(write_answer(request.id, answer), final=answer.final)
+                    async with aclosing(self._service.responses(await _read(request), may_stream=True)) as responses:
+                        async for response in responses:
+                            await write(write_response(request.id, response), final=response.final)
             except (asyncio.CancelledError, grpc.aio.BaseError, asyncio.InvalidStateError):
                 if stream:  # the client has left, or has stopped reading
                     stream.cancel()
@@ -170,5 +170,5 @@ async def abort(context: Any, error: Exception) -> None:
     await context.abort(_CODES.get(failure.status, _Code.INTERNAL), failure.message)
 
 
-async def _read(request: Any) -> Inference:
+async def _read(request: Any) -> InferenceRequest:
     return await without_blocking(current_account().used // 8, lambda: read_inference(request))

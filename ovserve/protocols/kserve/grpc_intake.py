@@ -1,4 +1,4 @@
-"""Takes gRPC's messages in within the budget. gRPC doesn't tell a message's size until all of it has come."""
+"""Receives gRPC's messages within the memory budget. gRPC doesn't tell a message's size until all of it has come."""
 
 import asyncio
 import time
@@ -35,7 +35,7 @@ class Intake:
         read, refusal = asyncio.ensure_future(context.read()), asyncio.get_running_loop().create_future()
         read.add_done_callback(lambda done: done.cancelled() or done.exception())
         self._reads[refusal] = (peer := read_peer(context.peer())), time.monotonic()
-        if len(self._reads) > self._most_reads:  # the call that has been silent longest makes way
+        if len(self._reads) > self._most_reads:  # the call that has been silent longest is evicted
             self._refuse(next(iter(self._reads)))
         if not self._watcher or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
@@ -87,7 +87,9 @@ async def parse_message(kind: Any, data: bytes | None) -> Any:
 
     def parse() -> Any:
         try:
-            spend(len(data) * _SHORT_COPIES if len(data) < _SHORT_BYTES else _Weigher(data).weigh(kind.DESCRIPTOR))
+            spend(
+                len(data) * _SHORT_COPIES if len(data) < _SHORT_BYTES else _SizeEstimator(data).weigh(kind.DESCRIPTOR)
+            )
             return kind.FromString(data)
         except (DecodeError, IndexError) as error:
             raise RequestError(f"The message is not a valid {kind.DESCRIPTOR.name}.") from error
@@ -97,7 +99,7 @@ async def parse_message(kind: Any, data: bytes | None) -> Any:
     return message
 
 
-class _Weigher:
+class _SizeEstimator:
     """Finds what a message would take once parsed, by walking its fields without reading their values."""
 
     def __init__(self, data: bytes) -> None:

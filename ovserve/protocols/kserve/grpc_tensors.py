@@ -5,12 +5,12 @@ from typing import Any
 from ovserve.common.allowance import spend
 from ovserve.common.tensors import TEXT, Tensor, dtype_of
 from ovserve.errors import RequestError
-from ovserve.protocols.kserve.service import Answer, Inference, reference
+from ovserve.protocols.kserve.service import InferenceRequest, InferenceResponse, reference
 
 _PIECE_VALUES = 32 << 10
 
 
-def read_inference(request: Any) -> Inference:
+def read_inference(request: Any) -> InferenceRequest:
     raw = request.raw_input_contents
     if raw and len(raw) != len(request.inputs):
         raise RequestError("`raw_input_contents` must have one entry for each input.", "inputs")
@@ -28,7 +28,7 @@ def read_inference(request: Any) -> Inference:
         if other := next(iter(output.parameters), None):
             raise RequestError(f"`{other}` is not supported for an output.", "outputs")
     name, outputs = reference(request.model_name, request.model_version), tuple(entry.name for entry in request.outputs)
-    return Inference(name, inputs, read_parameters(request.parameters), outputs)
+    return InferenceRequest(name, inputs, read_parameters(request.parameters), outputs)
 
 
 def _read_contents(entry: Any) -> bytes:
@@ -49,12 +49,12 @@ def read_parameters(parameters: Any) -> dict[str, Any]:
     return {name: value for name, parameter in parameters.items() for _, value in parameter.ListFields()}
 
 
-def write_answer(request_id: str, answer: Answer) -> dict[str, Any]:
+def write_response(request_id: str, response: InferenceResponse) -> dict[str, Any]:
     """The fields of a `ModelInferResponse`."""
     return {
         "id": request_id,
-        "model_name": answer.version.name,
-        "model_version": str(answer.version.number),
-        "outputs": [{"name": name, "datatype": t.datatype, "shape": t.shape} for name, t in answer.outputs.items()],
-        "raw_output_contents": [tensor.data for tensor in answer.outputs.values()],
+        "model_name": response.version.name,
+        "model_version": str(response.version.number),
+        "outputs": [{"name": name, "datatype": t.datatype, "shape": t.shape} for name, t in response.outputs.items()],
+        "raw_output_contents": [tensor.data for tensor in response.outputs.values()],
     }

@@ -11,7 +11,7 @@ from ovserve.protocols.access import Access
 from ovserve.protocols.errors import Failure
 from ovserve.protocols.http import Json, event, json_response, read_as, read_body, stream_response, without_blocking
 from ovserve.protocols.kserve import text
-from ovserve.protocols.kserve.rest_tensors import HEADER_LENGTH, Body, Exchange
+from ovserve.protocols.kserve.rest_tensors import HEADER_LENGTH, Body, RestRequest
 from ovserve.protocols.kserve.service import KServe, reference
 from ovserve.protocols.openapi import described
 from ovserve.repository.layouts import Version
@@ -93,10 +93,10 @@ class KServeRest:
 
     @described("Run a model on tensors", Body)
     async def _infer(self, request: web.Request) -> web.Response:
-        exchange = await _read_exchange(request)
-        answer = await self._service.infer(exchange.inference)
-        size = sum(len(tensor.data) for tensor in answer.outputs.values())
-        body, length = await without_blocking(size, lambda: exchange.write(answer))
+        parsed = await _read_request(request)
+        response = await self._service.infer(parsed.inference)
+        size = sum(len(tensor.data) for tensor in response.outputs.values())
+        body, length = await without_blocking(size, lambda: parsed.write(response))
         if length is None:
             return web.Response(body=body, content_type="application/json")
         return web.Response(body=body, headers={HEADER_LENGTH: str(length)})
@@ -121,11 +121,11 @@ class KServeRest:
         return await stream_response(request, events(), lambda failure: event(self.error_body(failure)))
 
 
-async def _read_exchange(request: web.Request) -> Exchange:
+async def _read_request(request: web.Request) -> RestRequest:
     data, length = await read_body(request, MAX_TENSOR_BYTES), request.headers.get(HEADER_LENGTH)
-    exchange = await without_blocking(len(data), lambda: Exchange.read(_reference(request), data, length))
+    parsed = await without_blocking(len(data), lambda: RestRequest.read(_reference(request), data, length))
     current_account().refund(len(data))
-    return exchange
+    return parsed
 
 
 def _reference(request: web.Request) -> str:

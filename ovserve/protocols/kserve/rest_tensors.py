@@ -13,7 +13,7 @@ from ovserve.common.json_text import Census
 from ovserve.common.tensors import TEXT, Tensor, dtype_of
 from ovserve.errors import RequestError
 from ovserve.protocols.http import Json
-from ovserve.protocols.kserve.service import Answer, Inference
+from ovserve.protocols.kserve.service import InferenceRequest, InferenceResponse
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 # Numbers are converted this many bytes at a time, as they take tens of times more as Python's objects.
@@ -65,14 +65,14 @@ class _Unread(Body):
 
 
 @dataclass(frozen=True)
-class Exchange:
-    """A request, and how it wants its answer."""
+class RestRequest:
+    """A request, and how it wants its response."""
 
-    inference: Inference
+    inference: InferenceRequest
     body: Body
 
     @classmethod
-    def read(cls, reference: str, data: bytes | bytearray, header_length: str | None) -> "Exchange":
+    def read(cls, reference: str, data: bytes | bytearray, header_length: str | None) -> "RestRequest":
         if header_length is not None and not (header_length.isdecimal() and int(header_length[:20]) <= len(data)):
             raise RequestError(f"{HEADER_LENGTH} must be a length within the body.")
         offset = len(data) if header_length is None else int(header_length)
@@ -101,20 +101,24 @@ class Exchange:
             if other := next((name for name in output.parameters if name != "binary_data"), None):
                 raise RequestError(f"`{other}` is not supported for an output.", "outputs")
         outputs = tuple(output.name for output in body.outputs or [])
-        return cls(Inference(reference, inputs, body.parameters or {}, outputs), body)
+        return cls(InferenceRequest(reference, inputs, body.parameters or {}, outputs), body)
 
-    def write(self, answer: Answer) -> tuple[bytes, int | None]:
+    def write(self, response: InferenceResponse) -> tuple[bytes, int | None]:
         """The body, and the length of its JSON if raw tensors follow that."""
         asked = {output.name: output.parameters for output in self.body.outputs or []}
         all_binary, entries, blobs = self.inference.parameters.get("binary_data_output"), list[Json](), []
-        for name, tensor in answer.outputs.items():
+        for name, tensor in response.outputs.items():
             entries.append({"name": name, "datatype": tensor.datatype, "shape": tensor.shape})
             if asked.get(name, {}).get("binary_data", all_binary):
                 entries[-1]["parameters"] = {"binary_data_size": len(tensor.data)}
                 blobs.append(tensor.data)
             else:
                 entries[-1]["data"] = _write_values(tensor)
-        header = {"model_name": answer.version.name, "model_version": str(answer.version.number), "outputs": entries}
+        header = {
+            "model_name": response.version.name,
+            "model_version": str(response.version.number),
+            "outputs": entries,
+        }
         written = msgspec.json.encode(header | ({"id": self.body.id} if self.body.id else {}))
         spend(sum(map(len, blobs)))
         return (b"".join([written, *blobs]), len(written)) if blobs else (written, None)

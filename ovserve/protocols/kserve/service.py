@@ -26,7 +26,7 @@ _MOST_AXES, _MOST_TEXT_ELEMENTS = 32, 10_000
 
 
 @dataclass(frozen=True)
-class Inference:
+class InferenceRequest:
     reference: str
     inputs: Tensors
     parameters: Mapping[str, Any] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class Inference:
 
 
 @dataclass(frozen=True)
-class Answer:
+class InferenceResponse:
     version: Version
     outputs: Tensors
     final: bool = True
@@ -120,12 +120,12 @@ class KServe:
             raise RequestError("A model is unloaded with all its versions; leave the version out.", "model")
         await (await self.host.find(reference(name, None)))[0].unload()
 
-    async def infer(self, inference: Inference) -> Answer:
-        async with aclosing(self.answers(inference, may_stream=False)) as answers:
-            (answer,) = [answer async for answer in answers]
-        return answer
+    async def infer(self, inference: InferenceRequest) -> InferenceResponse:
+        async with aclosing(self.responses(inference, may_stream=False)) as responses:
+            (response,) = [response async for response in responses]
+        return response
 
-    async def answers(self, inference: Inference, *, may_stream: bool) -> AsyncGenerator[Answer]:
+    async def responses(self, inference: InferenceRequest, *, may_stream: bool) -> AsyncGenerator[InferenceResponse]:
         """One, unless an LLM is asked to stream."""
         size = sum(len(tensor.data) for tensor in inference.inputs.values() if tensor.datatype == TEXT)
         await without_blocking(size, lambda: _check(inference.inputs))
@@ -134,20 +134,21 @@ class KServe:
             if unknown := [name for name in inference.outputs if name not in known]:
                 raise RequestError(f"The model has no output `{unknown[0]}`; it has {', '.join(known)}.", "outputs")
 
-            def answer(outputs: Tensors, *, final: bool = True) -> Answer:
-                return Answer(lease.version, {name: outputs[name] for name in inference.outputs or outputs}, final)
+            def respond(outputs: Tensors, *, final: bool = True) -> InferenceResponse:
+                asked = {name: outputs[name] for name in inference.outputs or outputs}
+                return InferenceResponse(lease.version, asked, final)
 
             if lease.instance.task != "generation":
-                whole = answer(await lease.call(inference.inputs))
+                whole = respond(await lease.call(inference.inputs))
             else:
                 request = await without_blocking(size, lambda: _read_text(inference))
                 current_account().streams = request.stream and may_stream
                 async with lease.generate(request.prepare) as run:
                     if request.stream and may_stream:
                         async for part in request.parts(run.deltas):
-                            yield answer(text.to_tensors(part), final="num_output_tokens" in part)
+                            yield respond(text.to_tensors(part), final="num_output_tokens" in part)
                         return
-                    whole = answer(text.to_tensors(request.whole(await run.completion())))
+                    whole = respond(text.to_tensors(request.whole(await run.completion())))
         yield whole
 
 
@@ -160,7 +161,7 @@ def _check(inputs: Tensors) -> None:
         tensor.check(name)
 
 
-def _read_text(inference: Inference) -> text.TextRequest:
+def _read_text(inference: InferenceRequest) -> text.TextRequest:
     tensors = inference.inputs.values()
     size = sum(len(tensor.data) for tensor in tensors)
     if size > MAX_BODY_BYTES or sum(math.prod(tensor.shape) for tensor in tensors) > _MOST_TEXT_ELEMENTS:

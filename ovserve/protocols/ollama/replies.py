@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from ovserve.chat.messages import decode_arguments
 from ovserve.chat.replies import Delta
-from ovserve.protocols.blocks import Block, Ended, Finished, Grown, Waiting, read_blocks
+from ovserve.protocols.blocks import Block, BlockDelta, BlockStop, Finished, KeepAlive, read_blocks
 from ovserve.protocols.http import Json
 from ovserve.protocols.openai.replies import logprob_entries
 
@@ -36,11 +36,11 @@ class Chunks:
         calls = 0
         async for step in read_blocks(timed()):
             match step:
-                case Waiting() if stream:
+                case KeepAlive() if stream:
                     yield self._chunk("", "", [])
-                case Grown(block, piece) if stream and block.kind != "call":
+                case BlockDelta(block, piece) if stream and block.kind != "call":
                     yield self._chunk(piece * (block.kind == "text"), piece * (block.kind == "reasoning"), [])
-                case Ended(block) if stream and (whole := _calls([block], calls)):
+                case BlockStop(block) if stream and (whole := _calls([block], calls)):
                     calls += 1
                     yield self._chunk("", "", whole)
                 case Finished(blocks, last):

@@ -156,7 +156,7 @@ class OllamaAdapter:
 
     @asynccontextmanager
     async def _use(self, request: web.Request, asked: Named, task: Task | None) -> AsyncIterator[Lease]:
-        """Many clients send `keep_alive` with everything, so a stranger's is passed over and not refused."""
+        """Many clients send `keep_alive` with everything, so from anyone but an operator it is just ignored."""
         seconds = asked.keep_seconds
         async with self._host.use(asked.reference, task) as lease:
             if seconds is not None and self._access.is_operator(request.remote, request.headers):

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Iterator
 
 from ovserve.chat.messages import decode_arguments
 from ovserve.hosting.lease import Run
-from ovserve.protocols.blocks import Begun, Block, Ended, Finished, Grown, Waiting, read_blocks
+from ovserve.protocols.blocks import Block, BlockDelta, BlockStart, BlockStop, Finished, KeepAlive, read_blocks
 from ovserve.protocols.errors import Failure
 from ovserve.protocols.http import Json
 from ovserve.protocols.openai.replies import logprob_entries
@@ -57,16 +57,16 @@ class ResponseEvents:
             yield self._event(name, response=self._response)
         async for step in read_blocks(run.deltas):
             match step:
-                case Waiting():
+                case KeepAlive():
                     yield self._event("in_progress", response=self._response)
-                case Begun(block):
+                case BlockStart(block):
                     yield self._event("output_item.added", output_index=block.index, item=self._item(block, done=False))
                     if block.kind != "call":
                         yield self._about(block, "content_part.added", part=self._part(block, ""))
-                case Grown(block, piece, logprobs) if self._callee(block).kind == "function":
+                case BlockDelta(block, piece, logprobs) if self._callee(block).kind == "function":
                     self._logprobs[block.index] += (entries := logprob_entries(logprobs))
                     yield self._about(block, f"{_STREAMS[block.kind]}.delta", entries, delta=piece)
-                case Ended(block):
+                case BlockStop(block):
                     for event in self._endings(block):
                         yield event
                 case Finished():

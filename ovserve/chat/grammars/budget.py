@@ -9,7 +9,7 @@ class TooComplex(Exception):
     pass
 
 
-class Effort:
+class WorkBudget:
     """A step is about a microsecond. `on_heavy` is called once it has taken more than an ordinary request does."""
 
     def __init__(self, steps: int, on_heavy: Callable[[], None] = lambda: None) -> None:
