@@ -1,6 +1,6 @@
 """Makes the tokenizer and detokenizer IR from `tokenizer.json`.
 
-It runs as a process of its own, beside the weights' conversion. That also keeps transformers out of a server.
+It runs as a process of its own, beside the weights' conversion.
 """
 
 import json
@@ -11,13 +11,21 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from ovserve.common.manifest import DETOKENIZER, LITERAL_MARK, TOKENIZER
+from ovserve.common.manifest import DETOKENIZER, LITERAL_MARK, TOKENIZER, TOKENIZER_JSON
 from ovserve.errors import ModelError, last_words
 from ovserve.graphs.runtime import ops, ov, text_core
+
+# The converter imports these, but has no use for them with a `tokenizer.json`. So transformers need not be installed.
+_TRANSFORMERS_STUBS: dict[str, dict[str, object]] = {
+    "transformers": {"PreTrainedTokenizerBase": object, "PreTrainedTokenizerFast": object},
+    "transformers.convert_slow_tokenizer": {"import_protobuf": None},
+    "transformers.utils.versions": {"require_version": lambda _: None},
+}
 
 
 @contextmanager
@@ -74,17 +82,33 @@ def _match_spaces_as_unicode_does(model: ov.Model) -> None:
             port.replace_source_output(ops.constant(np.frombuffer(new, np.uint8)).output(0))
 
 
+def _as_in_transformers(settings: dict[str, Any]) -> object:
+    """All that the converter reads of a `PreTrainedTokenizerFast`. Its release is pinned, so this can't fall behind."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_str(json.dumps(settings))
+    return SimpleNamespace(
+        is_fast=True,
+        save_pretrained=lambda folder: tokenizer.save(str(Path(folder, TOKENIZER_JSON))),
+        added_tokens_decoder=tokenizer.get_added_tokens_decoder(),
+        model_input_names=["input_ids", "attention_mask"],
+        model_max_length=sys.maxsize,
+        truncation_side="right",
+        padding_side="right",
+        pad_token=None,
+        pad_token_id=None,
+    )
+
+
 def _convert(definition: bytes, folder: Path) -> None:
-    sys.modules["torch"] = None  # type: ignore[assignment]  # if installed, it would only slow the import
+    for name, contents in _TRANSFORMERS_STUBS.items():
+        sys.modules[name] = ModuleType(name)
+        vars(sys.modules[name]).update(contents)
     from openvino_tokenizers.constants import UTF8ReplaceMode
     from openvino_tokenizers.hf_parser import convert_fast_tokenizer
     from openvino_tokenizers.utils import TokenzierConversionParams
-    from tokenizers import Tokenizer
-    from transformers import PreTrainedTokenizerFast
 
-    settings = _adapt(json.loads(definition))
-    # Loading by `tokenizer_class` would replace the file's own split pattern with an older one.
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(settings)))
+    tokenizer = _as_in_transformers(_adapt(json.loads(definition)))
     options = TokenzierConversionParams(
         with_detokenizer=True,
         add_special_tokens=False,

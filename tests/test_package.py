@@ -16,6 +16,7 @@ APP = """
 import importlib.util, sys
 import converters, graphs, ovserve
 assert (graphs.OWNER, converters.OWNER, importlib.util.find_spec("torch")) == ("app", "app", None)
+assert importlib.util.find_spec("transformers") is None
 assert ovserve.__file__.startswith(sys.prefix)
 print(ovserve.LLM(sys.argv[1], "repo").chat("What is 2 + 2?", temperature=0).text)
 """
