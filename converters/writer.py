@@ -20,7 +20,7 @@ from ovserve.graphs.runtime import ov
 from ovserve.graphs.stages import Recorder, Stage
 from ovserve.graphs.vision import STAGE, Tower
 from ovserve.graphs.weights import Matrix, Tensor, Weights
-from ovserve.system.held_files import patiently
+from ovserve.system.held_files import retry_while_held
 
 _ALIGNMENT = 64
 # Takes the next piece of a tensor.
@@ -86,7 +86,7 @@ def write_stage(stage: StageFile, source: StreamedWeights, folder: Path, advance
         offsets[tensor.name] = end + -end % _ALIGNMENT
         end = offsets[tensor.name] + tensor.nbytes
     cursors = dict(offsets)
-    with patiently(lambda: data_path.open("r+b")) as file:
+    with retry_while_held(lambda: data_path.open("r+b")) as file:
 
         def put(tensor: Tensor, piece: np.ndarray) -> None:
             file.seek(cursors[tensor.name])
@@ -109,8 +109,8 @@ def write_stage(stage: StageFile, source: StreamedWeights, folder: Path, advance
             "offset": str(offsets[tensor.name]),
             "size": str(tensor.nbytes),
         }
-    with patiently(lambda: draft.open("wb")) as xml:
+    with retry_while_held(lambda: draft.open("wb")) as xml:
         tree.write(xml, xml_declaration=True, encoding="utf-8")
         xml.flush()
         os.fsync(xml.fileno())
-    patiently(lambda: draft.replace(folder / f"{stage.name}.xml"))
+    retry_while_held(lambda: draft.replace(folder / f"{stage.name}.xml"))

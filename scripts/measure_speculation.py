@@ -23,7 +23,7 @@ def stream_rate(llm: LLM, prompt: str, **options: Any) -> float:
 
 
 def rounds_of_three(llm: LLM) -> float:
-    """Rounds a second, with three MTP drafts that are all sampled from, as they are when they stand."""
+    """Rounds a second, with three MTP drafts that are all sampled from, as they are when they are accepted."""
     engine, steps = llm._model.engine, list[float]()
     compute, advance = engine._compute, engine._advance  # type: ignore[attr-defined]
 

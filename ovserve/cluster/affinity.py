@@ -1,4 +1,4 @@
-"""Which replica should take a request: the one with the least to do, counting what its cache spares."""
+"""Cache-aware routing: a request goes to the replica with the least to do, counting its prefix cache's hits."""
 
 import hashlib
 from collections.abc import Iterable
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 # A prefix is known by its length and a digest, so that no prompt is copied to a router.
-Mark = tuple[int, bytes]
+PrefixHash = tuple[int, bytes]
 # Beside a reply of this length, another costs about as much as this many tokens of a prompt.
-_TOKENS_FOR_A_NEIGHBOUR = 256
+_TOKENS_PER_REQUEST = 256
 _SHORT_STRIDES, _STRIDE = (32, 64, 128), 256
 
 
@@ -24,19 +24,19 @@ class Hint:
 
 
 @dataclass(frozen=True)
-class Contender:
+class ReplicaState:
     name: str
-    marks: frozenset[Mark]
+    hashes: frozenset[PrefixHash]
     load: int  # requests
     batch: int  # how many it runs at once
 
 
-def marks_of(keys: np.ndarray, salt: str, lengths: Iterable[int]) -> set[Mark]:
-    digest, done, marks = hashlib.sha256(hashlib.sha256(salt.encode(errors="surrogatepass")).digest()), 0, set()
+def prefix_hashes(keys: np.ndarray, salt: str, lengths: Iterable[int]) -> set[PrefixHash]:
+    digest, done, hashes = hashlib.sha256(hashlib.sha256(salt.encode(errors="surrogatepass")).digest()), 0, set()
     for length in sorted(length for length in set(lengths) if length <= len(keys)):
         digest.update(keys[done:length].tobytes())
-        marks.add((done := length, digest.digest()[:8]))
-    return marks
+        hashes.add((done := length, digest.digest()[:8]))
+    return hashes
 
 
 def resumable_lengths(length: int, *, recurrent: bool) -> list[int]:
@@ -44,13 +44,13 @@ def resumable_lengths(length: int, *, recurrent: bool) -> list[int]:
     return [length] if recurrent else [*_SHORT_STRIDES, *range(_STRIDE, length, _STRIDE), length]
 
 
-def rank(hint: Hint, contenders: list[Contender]) -> list[Contender]:
+def rank(hint: Hint, replicas: list[ReplicaState]) -> list[ReplicaState]:
     """The best first. Equals keep their order."""
-    own = marks_of(hint.keys, hint.salt, (length for contender in contenders for length, _ in contender.marks))
+    own = prefix_hashes(hint.keys, hint.salt, (length for replica in replicas for length, _ in replica.hashes))
 
-    def cost(contender: Contender) -> tuple[bool, bool, int]:
-        spared, _ = max(own & contender.marks, default=(0, b""))
-        work = contender.load * _TOKENS_FOR_A_NEIGHBOUR - spared
-        return contender.name in hint.avoid, contender.load >= contender.batch, work
+    def cost(replica: ReplicaState) -> tuple[bool, bool, int]:
+        cached, _ = max(own & replica.hashes, default=(0, b""))
+        work = replica.load * _TOKENS_PER_REQUEST - cached
+        return replica.name in hint.avoid, replica.load >= replica.batch, work
 
-    return sorted(contenders, key=cost)
+    return sorted(replicas, key=cost)

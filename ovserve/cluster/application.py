@@ -21,7 +21,7 @@ _DRAIN_SECONDS = 600
 def build_application(cluster: Cluster, common: Assignment) -> serve.Application:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     default_cpus = even_share([node["CPU"] for node in nodes], cluster) if cluster.address else 1
-    helpers: dict[str, serve.Application] = {}
+    deployments: dict[str, serve.Application] = {}
     for name, role in reversed(cluster.roles.items()):
         needs = role.resources | {"CPU": role.cpus or default_cpus}
         if not any(all(node.get(kind, 0) >= amount for kind, amount in needs.items()) for node in nodes):
@@ -30,8 +30,10 @@ def build_application(cluster: Cluster, common: Assignment) -> serve.Application
         deployment = serve.deployment(
             **_options(name, role, assignment.cpus, by_cache=cluster.topology != "aggregated")
         )
-        helpers[name] = deployment(EncoderReplica if name == "encode" else EngineReplica).bind(assignment, **helpers)
-    return helpers[name]
+        deployments[name] = deployment(EncoderReplica if name == "encode" else EngineReplica).bind(
+            assignment, **deployments
+        )
+    return deployments[name]
 
 
 def _options(name: RoleName, role: Role, cpus: float, *, by_cache: bool) -> dict[str, Any]:

@@ -43,10 +43,10 @@ async def relay(name: str, start: Callable[[Callable[[Any], None]], Cancel]) -> 
         cancel()
 
 
-class Callee:
-    def __init__(self, handle: DeploymentHandle, method: str, patience: float) -> None:
-        """It waits `patience` seconds for a replica, which may be restarting."""
-        self._handle, self._patience = handle.options(stream=True, method_name=method), patience
+class ReplicaClient:
+    def __init__(self, handle: DeploymentHandle, method: str, timeout: float) -> None:
+        """It waits `timeout` seconds for a replica, which may be restarting."""
+        self._handle, self._timeout = handle.options(stream=True, method_name=method), timeout
         self._role = handle.deployment_name
 
     async def stream(self, *arguments: Any, hint: Hint) -> AsyncGenerator[Any]:
@@ -55,7 +55,7 @@ class Callee:
             response: Any = self._handle.remote(*arguments, hint=hint)
             name, begun, finished = None, False, False
             try:
-                async with asyncio.timeout(self._patience):
+                async with asyncio.timeout(self._timeout):
                     name = await anext(response)
                 while not finished:
                     async with asyncio.timeout(_SILENCE_SECONDS):
@@ -68,7 +68,7 @@ class Callee:
                 return
             except (RayError, RayServeException, TimeoutError) as error:
                 if isinstance(error, TimeoutError) and not name:
-                    raise EngineError(f"No {self._role} worker answered in {self._patience:g} s.") from error
+                    raise EngineError(f"No {self._role} worker answered in {self._timeout:g} s.") from error
                 logger.warning("The %s worker %s was lost (%s).", self._role, name or "chosen", type(error).__name__)
                 if begun:
                     raise EngineError("The model's worker ended before the reply did.") from error

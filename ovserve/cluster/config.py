@@ -12,7 +12,7 @@ from ovserve.engine.scheduler import PROMPT_TOKENS_BESIDE_STREAMS
 
 Count = Annotated[int, Meta(ge=1)]
 RoleName = Literal["combined", "decode", "prefill", "encode"]
-# The first role takes the requests. Each asks the next for help, and all may ask the encoder.
+# The first role takes the requests. Decode sends long prompts to prefill, and all send images to encode.
 TOPOLOGIES: dict[str, tuple[RoleName, ...]] = {
     "aggregated": ("combined",),
     "routed": ("combined",),
@@ -90,7 +90,7 @@ class Cluster(Struct, forbid_unknown_fields=True):
 def even_share(nodes: list[float], cluster: Cluster) -> float:
     """The most CPUs that every replica can have, with none too large for the smallest node."""
     count = sum(role.most_replicas for role in cluster.roles.values())
-    shares = sorted((cpus / tenants for cpus in nodes or [count] for tenants in range(1, count + 1)), reverse=True)
+    shares = sorted((cpus / replicas for cpus in nodes or [count] for replicas in range(1, count + 1)), reverse=True)
     share = min([shares[count - 1], *nodes])
     return math.floor(share) or max(1, math.floor(share * 100)) / 100
 

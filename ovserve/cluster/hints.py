@@ -1,6 +1,6 @@
 """Describes requests, and the contents of caches, in the terms that routers compare."""
 
-from ovserve.cluster.affinity import Hint, Mark, marks_of, resumable_lengths
+from ovserve.cluster.affinity import Hint, PrefixHash, prefix_hashes, resumable_lengths
 from ovserve.common.events import Image, Prompt
 from ovserve.engine.prefix_cache import Entry
 from ovserve.engine.sequence import image_keys, prompt_keys
@@ -14,9 +14,9 @@ def image_hint(image: Image) -> Hint:
     return Hint(image_keys(image.digest, image.end - image.start), "", (image.end - image.start,))
 
 
-def entry_marks(entry: Entry) -> set[Mark]:
-    return marks_of(entry.keys, entry.salt, resumable_lengths(len(entry.keys), recurrent=bool(entry.rows)))
+def entry_hashes(entry: Entry) -> set[PrefixHash]:
+    return prefix_hashes(entry.keys, entry.salt, resumable_lengths(len(entry.keys), recurrent=bool(entry.rows)))
 
 
-def image_marks(digest: bytes, tokens: int) -> set[Mark]:
-    return marks_of(image_keys(digest, tokens), "", [tokens])
+def image_hashes(digest: bytes, tokens: int) -> set[PrefixHash]:
+    return prefix_hashes(image_keys(digest, tokens), "", [tokens])

@@ -22,10 +22,10 @@ from ray.serve.handle import DeploymentHandle
 
 from ovserve.backends.backend import GenerationBackend, choose_device
 from ovserve.backends.opening import is_native, open_genai, open_native
-from ovserve.cluster.affinity import Hint, Mark
-from ovserve.cluster.calls import Callee, relay
+from ovserve.cluster.affinity import Hint, PrefixHash
+from ovserve.cluster.calls import ReplicaClient, relay
 from ovserve.cluster.guard import start_guard
-from ovserve.cluster.hints import entry_marks, image_hint, image_marks, prompt_hint
+from ovserve.cluster.hints import entry_hashes, image_hashes, image_hint, prompt_hint
 from ovserve.common.config import EngineConfig
 from ovserve.common.events import Cancel, Image, LocalEngine, Prompt
 from ovserve.common.request import SamplingParams
@@ -66,15 +66,15 @@ class Report:
 
 
 class EngineReplica:
-    """Its role is whatever it is asked for, and whom it can ask for help."""
+    """It decodes or prefills as it is asked, and uses the remote prefill and encode roles that it is given."""
 
     async def __init__(  # type: ignore[misc]
         self, assignment: Assignment, prefill: DeploymentHandle | None = None, encode: DeploymentHandle | None = None
     ) -> None:
         self._name, self._loop, self._hang_seconds = _own_name(), asyncio.get_running_loop(), assignment.hang_seconds
-        self._prefiller = prefill and Callee(prefill, "prefill", assignment.hang_seconds)
-        self._encoder = encode and Callee(encode, "encode", assignment.hang_seconds)
-        self._marks: dict[Entry, set[Mark]] = {}
+        self._prefiller = prefill and ReplicaClient(prefill, "prefill", assignment.hang_seconds)
+        self._encoder = encode and ReplicaClient(encode, "encode", assignment.hang_seconds)
+        self._hashes: dict[Entry, set[PrefixHash]] = {}
         remote = RemoteWorkers(
             self._encode if encode else None, self._prefill if prefill else None, assignment.local_tokens
         )
@@ -97,8 +97,8 @@ class EngineReplica:
 
     async def record_routing_stats(self) -> dict[str, Any]:
         entries = list(self._native.scheduler.cache.entries) if self._native else []
-        self._marks = {entry: self._marks.get(entry) or entry_marks(entry) for entry in entries}
-        return {"marks": frozenset[Mark]().union(*self._marks.values())}
+        self._hashes = {entry: self._hashes.get(entry) or entry_hashes(entry) for entry in entries}
+        return {"hashes": frozenset[PrefixHash]().union(*self._hashes.values())}
 
     async def check_health(self) -> None:
         _end_if_failed(self._engine.status(), self._hang_seconds)
@@ -148,8 +148,8 @@ class EncoderReplica:
         _end_if_failed(self._status(), self._hang_seconds)
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        marks = (image_marks(*image) for image in self._encoder.kept)
-        return {"marks": frozenset[Mark]().union(*marks)}
+        hashes = (image_hashes(*image) for image in self._encoder.kept)
+        return {"hashes": frozenset[PrefixHash]().union(*hashes)}
 
     def _status(self) -> Status:
         seconds, faulted = self._encoder.clock.seconds, bool(self._watch.damaged)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from ovserve.cluster.affinity import Contender, Mark, marks_of, rank
+from ovserve.cluster.affinity import PrefixHash, ReplicaState, prefix_hashes, rank
 
 REPORT_SECONDS = 1
 _LAG_SECONDS = 3 * REPORT_SECONDS
@@ -18,7 +18,7 @@ class _Sent:
     """A request's prefixes count as cached from when it is sent, until a report can have told of them."""
 
     replica: ReplicaID
-    marks: set[Mark]
+    hashes: set[PrefixHash]
     expires: float
     ended: bool = False
 
@@ -43,11 +43,11 @@ class CacheRouter(RequestRouter):
             replica.replica_id.unique_id: replica
             for replica in sorted(candidate_replicas, key=lambda replica: self._chosen_at[replica.replica_id])
         }
-        ranked = [replicas[contender.name] for contender in rank(hint, list(map(self._describe, replicas.values())))]
+        ranked = [replicas[replica.name] for replica in rank(hint, list(map(self._describe, replicas.values())))]
         # It is noted now, as the next request may be routed before this one has been accepted.
-        marks = marks_of(hint.keys, hint.salt, hint.boundaries) if self._by_cache else set()
+        hashes = prefix_hashes(hint.keys, hint.salt, hint.boundaries) if self._by_cache else set()
         self._sent[pending_request.metadata.internal_request_id] = _Sent(
-            ranked[0].replica_id, marks, now + _LAG_SECONDS
+            ranked[0].replica_id, hashes, now + _LAG_SECONDS
         )
         self._chosen_at[ranked[0].replica_id] = now
         return [[replica] for replica in ranked]
@@ -60,11 +60,11 @@ class CacheRouter(RequestRouter):
         if sent := self._sent.get(internal_request_id):
             sent.ended, sent.expires = True, time.monotonic() + _LAG_SECONDS
 
-    def _describe(self, replica: RunningReplica) -> Contender:
+    def _describe(self, replica: RunningReplica) -> ReplicaState:
         sent = [sent for sent in self._sent.values() if sent.replica == replica.replica_id]
-        reported = replica.routing_stats.get("marks", ()) if self._by_cache else ()
+        reported = replica.routing_stats.get("hashes", ()) if self._by_cache else ()
         # Ray's own count includes other callers' requests, but lags.
         load = max(sum(not one.ended for one in sent), self.replica_queue_len_cache.get(replica.replica_id) or 0)
-        return Contender(
-            replica.replica_id.unique_id, frozenset(reported).union(*(s.marks for s in sent)), load, self._batch
+        return ReplicaState(
+            replica.replica_id.unique_id, frozenset(reported).union(*(s.hashes for s in sent)), load, self._batch
         )

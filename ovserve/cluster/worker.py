@@ -14,7 +14,7 @@ from ray.serve.handle import DeploymentHandle
 from ovserve.backends.backend import GenerationBackend, Needs, Tensors
 from ovserve.backends.opening import is_native, open_backend
 from ovserve.cluster.application import build_application
-from ovserve.cluster.calls import Callee
+from ovserve.cluster.calls import ReplicaClient
 from ovserve.cluster.config import Cluster
 from ovserve.cluster.hints import prompt_hint
 from ovserve.cluster.replicas import Assignment, Report
@@ -81,7 +81,7 @@ class ClusterWorker:
         self._handles: dict[str, DeploymentHandle] = {
             role: serve.get_deployment_handle(role, name) for role in self._cluster.roles
         }
-        self._callee = Callee(next(iter(self._handles.values())), "generate", self._hang_seconds)
+        self._client = ReplicaClient(next(iter(self._handles.values())), "generate", self._hang_seconds)
         await self._poll()
         if not self.available:
             raise ModelError("The replicas started, but don't answer.")
@@ -90,7 +90,7 @@ class ClusterWorker:
 
     def submit(self, prompt: Prompt, options: SamplingParams, index: int, deliver: Deliver) -> Cancel:
         async def stream() -> None:
-            events = self._callee.stream(prompt, options, index, hint=prompt_hint(prompt, options.cache_salt))
+            events = self._client.stream(prompt, options, index, hint=prompt_hint(prompt, options.cache_salt))
             try:
                 async with aclosing(events):
                     async for event in events:

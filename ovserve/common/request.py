@@ -27,7 +27,7 @@ Alternatives = Annotated[int, Meta(ge=0, le=20)]
 class SamplingParams(Sampling, frozen=True, forbid_unknown_fields=True):
     """How to generate. The model's own sampling settings replace these defaults."""
 
-    max_tokens: Count | None = None  # 0 only reads the prompt
+    max_tokens: Count | None = None  # 0 only prefills the prompt
     min_tokens: Count = 0
     thinking_budget: Count | None = None
     repetition_window: Count | None = None  # how many of the latest tokens the penalties look at

@@ -14,9 +14,9 @@ class Status(Struct, frozen=True):
     waiting: int = 0
     cache_usage: float = 0
     faulted: bool = False  # a step has failed, which may have left the device unusable
-    leaks: int = 0  # of blocks and rows, when it was last idle
+    leaks: int = 0  # of KV blocks and state slots, when it was last idle
     computed: int = 0  # tokens, since loading
-    drafted: int = 0
+    drafted: int = 0  # speculative tokens
     accepted: int = 0
 
 

@@ -1,4 +1,4 @@
-"""The context that a request will get, whether or not its model is loaded. Once given, it is kept to."""
+"""The context that a request will get, whether or not its model is loaded. Once advertised, it is kept to."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ from ovserve.backends.opening import is_native, task_of
 from ovserve.catalog.scanning import Candidate
 from ovserve.common.config import EngineConfig, ModelConfig
 from ovserve.converters.source import FolderSource
-from ovserve.hosting.ledger import Ledger
+from ovserve.hosting.model_budget import ModelBudget
 from ovserve.placement.contexts import steady_context
 from ovserve.placement.gpus import Gpu
 from ovserve.placement.sizes import ModelSize, estimate_folder
@@ -28,52 +28,56 @@ _probing = Lock()
 
 
 @dataclass
-class _Promise:
+class _Advertised:
     shared: bool
     tokens: int | None = None
     size: ModelSize | None = None
 
 
 class Contexts:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._promises = ledger, dict[Candidate, _Promise]()
+    def __init__(self, model_budget: ModelBudget) -> None:
+        self._model_budget, self._advertised = model_budget, dict[Candidate, _Advertised]()
 
     def config(self, candidate: Candidate) -> ModelConfig:
         """The one to load it with."""
-        promise, asked = self._promise(candidate), candidate.config.generation
+        advertised, asked = self._advertised_for(candidate), candidate.config.generation
         if asked.context_length and not asked.context_ceiling:
             return candidate.config
-        tokens = promise.tokens or asked.context_length
-        return candidate.config.updated(context_length=tokens, context_ceiling=True, shares_memory=promise.shared)
+        tokens = advertised.tokens or asked.context_length
+        return candidate.config.updated(context_length=tokens, context_ceiling=True, shares_memory=advertised.shared)
 
     def loaded(self, candidate: Candidate, tokens: int) -> None:
-        promise = self._promise(candidate)
-        if 0 < tokens < (promise.tokens or 0):
-            logger.warning("%s has memory for %d tokens of context, not %d.", candidate.version, tokens, promise.tokens)
-        promise.tokens = tokens or promise.tokens
+        advertised = self._advertised_for(candidate)
+        if 0 < tokens < (advertised.tokens or 0):
+            logger.warning(
+                "%s has memory for %d tokens of context, not %d.", candidate.version, tokens, advertised.tokens
+            )
+        advertised.tokens = tokens or advertised.tokens
 
     async def forecast(self, candidate: Candidate) -> int | None:
-        """For a load now. It is less than was promised only if other programs have taken the memory for that."""
-        promise, config = self._promise(candidate), self.config(candidate)
+        """For a load now. It is less than was advertised only if other programs have taken the memory for that."""
+        advertised, config = self._advertised_for(candidate), self.config(candidate)
         with suppress(Exception):  # its load will say what is wrong, and other models are listed with it
-            tokens = await asyncio.to_thread(_forecast, candidate, config, promise, self._ledger.total)
-            promise.tokens = promise.tokens or tokens
-            return tokens and min(tokens, promise.tokens or tokens)
-        return promise.tokens
+            tokens = await asyncio.to_thread(_forecast, candidate, config, advertised, self._model_budget.total)
+            advertised.tokens = advertised.tokens or tokens
+            return tokens and min(tokens, advertised.tokens or tokens)
+        return advertised.tokens
 
     def keep(self, candidates: list[Candidate]) -> None:
-        self._promises = {candidate: self._promises[candidate] for candidate in self._promises.keys() & candidates}
+        self._advertised = {
+            candidate: self._advertised[candidate] for candidate in self._advertised.keys() & candidates
+        }
 
-    def _promise(self, candidate: Candidate) -> _Promise:
+    def _advertised_for(self, candidate: Candidate) -> _Advertised:
         """One that took all the memory lapses when there is another model to share with."""
-        if not (promise := self._promises.get(candidate)) or promise.shared < self._ledger.shared:
-            promise = self._promises[candidate] = _Promise(self._ledger.shared)
-        return promise
+        if not (advertised := self._advertised.get(candidate)) or advertised.shared < self._model_budget.shared:
+            advertised = self._advertised[candidate] = _Advertised(self._model_budget.shared)
+        return advertised
 
 
-def _forecast(candidate: Candidate, config: ModelConfig, promise: _Promise, ram: int) -> int | None:
+def _forecast(candidate: Candidate, config: ModelConfig, advertised: _Advertised, ram: int) -> int | None:
     engine = config.generation
-    if not promise.size:
+    if not advertised.size:
         version = candidate.version
         if (task := task_of(version, config)) == "tensors":
             return None
@@ -82,8 +86,8 @@ def _forecast(candidate: Candidate, config: ModelConfig, promise: _Promise, ram:
             return encoder_context(source, config.encoder)
         if not is_native(version, engine):
             return genai_sizes(source, engine, ram, _gpu_of(engine)).context_length
-        promise.size = estimate_folder(source, version.origin.precision if version.origin else None)
-    return steady_context(promise.size, engine, ram, _gpu_of(engine))
+        advertised.size = estimate_folder(source, version.origin.precision if version.origin else None)
+    return steady_context(advertised.size, engine, ram, _gpu_of(engine))
 
 
 def _gpu_of(settings: EngineConfig) -> Gpu | None:

@@ -11,13 +11,13 @@ from ovserve.catalog.entries import Catalog
 from ovserve.catalog.scanning import EntryScan, scan_entry
 from ovserve.common.manifest import Task
 from ovserve.errors import ModelError, RequestError, UnavailableError, UnknownModelError
-from ovserve.hosting.budget import Budget, Lanes
 from ovserve.hosting.lease import Lease, Prepare, Run
-from ovserve.hosting.ledger import Ledger
 from ovserve.hosting.limits import Limits
-from ovserve.hosting.memory import MemoryKeeper
+from ovserve.hosting.memory_monitor import MemoryMonitor
 from ovserve.hosting.metrics import Metrics
 from ovserve.hosting.model import Model
+from ovserve.hosting.model_budget import ModelBudget
+from ovserve.hosting.request_budget import Executors, RequestBudget
 from ovserve.hosting.worker import StartWorker
 from ovserve.repository.names import is_version
 from ovserve.repository.repository import Repository
@@ -25,7 +25,7 @@ from ovserve.system import posix
 from ovserve.worker.client import ProcessWorker
 
 logger = logging.getLogger(__name__)
-_TEND_SECONDS = 0.1
+_RECONCILE_SECONDS = 0.1
 
 
 class ModelHost:
@@ -40,23 +40,30 @@ class ModelHost:
         self.repository, self._start_worker = repository, start_worker
         self.models: dict[str, Model] = {}
         self.draining = False
-        self.limits, self.budget = limits, Budget(limits.budget_seconds)
-        self.metrics = Metrics(self.models, self.budget)
-        self._catalog, self._ledger = catalog, Ledger(limits, self.budget)
-        self.memory, self._lanes = MemoryKeeper(self._ledger, self.budget), WeakKeyDictionary[Model, Lanes]()
-        self.memory.check()
+        self.limits, self.request_budget = limits, RequestBudget(limits.budget_seconds)
+        self.metrics = Metrics(self.models, self.request_budget)
+        self._catalog, self._model_budget = catalog, ModelBudget(limits, self.request_budget)
+        self.memory_monitor, self._executors = (
+            MemoryMonitor(self._model_budget, self.request_budget),
+            WeakKeyDictionary[Model, Executors](),
+        )
+        self.memory_monitor.check()
         self._leaving: dict[Model, asyncio.Task[None]] = {}
         self._reported: set[str] = set()
         self._scanning, self._scanned_at = asyncio.Lock(), 0.0
-        self._chores: list[asyncio.Task[None]] = []
+        self._background_tasks: list[asyncio.Task[None]] = []
 
     @property
     def ready(self) -> bool:
-        return bool(self._chores) and not self.draining and all(model.healthy for model in self.models.values())
+        return (
+            bool(self._background_tasks) and not self.draining and all(model.healthy for model in self.models.values())
+        )
 
     async def start(self) -> None:
         await self.scan()
-        self._chores = [asyncio.create_task(chore) for chore in (self._tend(), self._poll(), self.memory.keep())]
+        self._background_tasks = [
+            asyncio.create_task(task) for task in (self._reconcile(), self._poll(), self.memory_monitor.run())
+        ]
 
     async def settled(self) -> None:
         for model in list(self.models.values()):
@@ -88,16 +95,16 @@ class ModelHost:
     async def use(self, reference: str | None, task: Task | None = None) -> AsyncIterator[Lease]:
         """One request's hold on a loaded version."""
         arrived, (model, number) = time.monotonic(), await self.find(reference)
-        with self.metrics.request(model.name), self.budget.account() as account:
+        with self.metrics.request(model.name), self.request_budget.account() as account:
             if self.draining:
                 raise UnavailableError("The server is shutting down.")
             with model.admitted(1):
                 async with model.use(number) as instance:
                     if task not in (None, instance.task):
                         raise RequestError(f"'{model.name}' is a model for {instance.task}, not for {task}.", "model")
-                    if model not in self._lanes:
-                        self._lanes[model] = Lanes("prompts")
-                    yield Lease(model, instance, account, self._lanes[model], self.metrics, arrived, self.limits)
+                    if model not in self._executors:
+                        self._executors[model] = Executors("prompts")
+                    yield Lease(model, instance, account, self._executors[model], self.metrics, arrived, self.limits)
 
     @asynccontextmanager
     async def generate(self, reference: str | None, prepare: Prepare) -> AsyncIterator[Run]:
@@ -108,16 +115,16 @@ class ModelHost:
         """Refuse new requests, and give the others time to finish."""
         self.draining, deadline = True, time.monotonic() + self.limits.drain_seconds
         while time.monotonic() < deadline and any(model.sequences for model in (*self.models.values(), *self._leaving)):
-            await asyncio.sleep(_TEND_SECONDS / 10)
+            await asyncio.sleep(_RECONCILE_SECONDS / 10)
 
     async def close(self) -> None:
         self.draining = True
-        for chore in self._chores:
-            chore.cancel()
+        for task in self._background_tasks:
+            task.cancel()
         models = [*self.models.values(), *self._leaving]
         unloading = asyncio.gather(*(model.unload() for model in models))
         await asyncio.sleep(0)  # so that no end is taken for a crash
-        for instance in self._ledger.tenants:
+        for instance in self._model_budget.instances:
             instance.worker.close()
         await unloading
 
@@ -125,7 +132,7 @@ class ModelHost:
         if not reference and len(self.models) != 1:
             raise RequestError("`model` is required.", "model")
         name, at, version = (reference or next(iter(self.models))).partition("@")
-        if name not in self.models and not posix.LINUX:  # there `qwen/x` is stored as `Qwen/x` if `Qwen` came first
+        if name not in self.models and not posix.LINUX:  # there `org/x` is stored as `Org/x` if `Org` came first
             name = next((offered for offered in self.models if offered.casefold() == name.casefold()), name)
         if name not in self.models or (at and not is_version(version)):
             names = ", ".join(sorted(self.models)) or "none"
@@ -140,10 +147,10 @@ class ModelHost:
             model = self.models.pop(name)
             self._leaving[model] = asyncio.create_task(model.unload())
         self._leaving = {model: task for model, task in self._leaving.items() if not task.done()}
-        self._ledger.shared = len(scans) > 1 or any(s.entry.policy and len(s.present) > 1 for s in scans.values())
+        self._model_budget.shared = len(scans) > 1 or any(s.entry.policy and len(s.present) > 1 for s in scans.values())
         for name, found in scans.items():
             if name not in self.models:
-                self.models[name] = Model(found, self._start_worker, self._ledger, self.limits)
+                self.models[name] = Model(found, self._start_worker, self._model_budget, self.limits)
             self.models[name].scan = found
         return changed
 
@@ -164,8 +171,8 @@ class ModelHost:
             await asyncio.sleep(self.limits.poll_seconds)
             await self._refresh()
 
-    async def _tend(self) -> None:
+    async def _reconcile(self) -> None:
         while not self.draining:
             for model in self.models.values():
-                model.tend()
-            await asyncio.sleep(_TEND_SECONDS)
+                model.reconcile()
+            await asyncio.sleep(_RECONCILE_SECONDS)

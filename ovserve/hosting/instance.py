@@ -21,11 +21,11 @@ class Instance:
     def __init__(self, candidate: Candidate) -> None:
         self.candidate, self.version = candidate, candidate.version
         self.needs = Needs(0, 0)
-        self.abilities: set[str] = set()
+        self.capabilities: set[str] = set()
         self.loaded_at: float | None = None
         self.keep_seconds: float | None = None
         self.retired = False
-        self.made_way = False  # it was retired before its successor had loaded
+        self.drained_for_swap = False  # it was retired before its successor had loaded, as both don't fit
         self.users, self.last_used = 0, time.monotonic()
         self.ended = asyncio.Event()
 

@@ -12,11 +12,11 @@ from ovserve.chat.replies import Completion, Delta, collect
 from ovserve.common.tensors import Tensor
 from ovserve.errors import OverloadedError
 from ovserve.hosting import costs
-from ovserve.hosting.budget import Account, Lanes
 from ovserve.hosting.instance import Instance
 from ovserve.hosting.limits import Limits
 from ovserve.hosting.metrics import Metrics
 from ovserve.hosting.model import Model
+from ovserve.hosting.request_budget import Account, Executors
 from ovserve.repository.layouts import Version
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Lease:
     model: Model
     instance: Instance
     _account: Account
-    _lanes: Lanes
+    _executors: Executors
     _metrics: Metrics
     _arrived: float
     _limits: Limits
@@ -51,7 +51,7 @@ class Lease:
 
     async def read(self, work: Callable[[LoadedModel], T]) -> T:
         """On one of the model's own threads. It is run again if it had to wait for memory."""
-        return await self._account.run(lambda: work(self.instance.text), self._lanes)
+        return await self._account.run(lambda: work(self.instance.text), self._executors)
 
     async def call(self, inputs: Mapping[str, Tensor]) -> Tensors:
         worker, account = self.instance.worker, self._account

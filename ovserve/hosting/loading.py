@@ -9,8 +9,8 @@ from ovserve.common.config import ModelConfig
 from ovserve.common.manifest import TEMPLATE
 from ovserve.errors import DamagedError, ModelError, reason_for
 from ovserve.hosting.instance import Instance
-from ovserve.hosting.ledger import Ledger
 from ovserve.hosting.limits import Limits
+from ovserve.hosting.model_budget import ModelBudget
 from ovserve.hosting.worker import StartWorker
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ async def load(
     config: ModelConfig,
     replaced: list[Instance],
     start_worker: StartWorker,
-    ledger: Ledger,
+    model_budget: ModelBudget,
     limits: Limits,
 ) -> None:
     started, version = time.monotonic(), instance.version
@@ -29,26 +29,26 @@ async def load(
         instance.worker = worker = await start_worker(limits.hang_seconds)
     except OSError as error:
         raise ModelError(f"No worker can be started for {version}: {error.strerror}.") from error
-    worker.ended.add_done_callback(lambda _: ledger.tenants.discard(instance))
+    worker.ended.add_done_callback(lambda _: model_budget.instances.discard(instance))
     try:
-        opened = await worker.open(version, config, ledger.total)
-        instance.task, instance.abilities = opened.task, {opened.task}
+        opened = await worker.open(version, config, model_budget.total)
+        instance.task, instance.capabilities = opened.task, {opened.task}
         if opened.text_folder and (opened.text_folder / TEMPLATE).is_file():
-            instance.abilities.add("chat")
+            instance.capabilities.add("chat")
         for old in replaced:
-            if old.version.folder.exists() and (lost := old.abilities - instance.abilities):
+            if old.version.folder.exists() and (lost := old.capabilities - instance.capabilities):
                 raise DamagedError(
                     f"{version.folder} can't do {min(lost)} as {old.version} does, so it may be half copied; "
                     "finish copying it, or unload and load the model."
                 )
         if opened.text_folder:
             instance.text = await asyncio.to_thread(LoadedModel, opened.text_folder, worker, config.generation)
-        ram, limit = await ledger.admit(instance, opened.needs, replaced)
-        ledger.settle(instance, (await worker.load(ram, limit, instance.needs.on_gpu)).needs)
+        ram, limit = await model_budget.admit(instance, opened.needs, replaced)
+        model_budget.settle(instance, (await worker.load(ram, limit, instance.needs.on_gpu)).needs)
     except BaseException as error:
         worker.close()
         await asyncio.wait([worker.ended])
-        ledger.tenants.discard(instance)
+        model_budget.instances.discard(instance)
         if isinstance(error, Exception) and not isinstance(error, ModelError):  # the tokenizer or the template
             raise ModelError(f"{version.folder} is corrupt ({reason_for(error)}); copy or pull it again.") from error
         raise

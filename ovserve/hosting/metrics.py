@@ -12,9 +12,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ovserve.chat.replies import Delta
 from ovserve.errors import OverloadedError, RequestError
-from ovserve.hosting.budget import Budget
 from ovserve.hosting.instance import Instance
 from ovserve.hosting.model import Model
+from ovserve.hosting.request_budget import RequestBudget
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _OUTCOMES = (
@@ -26,7 +26,7 @@ _OUTCOMES = (
 
 
 class Metrics:
-    def __init__(self, models: Mapping[str, Model], budget: Budget) -> None:
+    def __init__(self, models: Mapping[str, Model], budget: RequestBudget) -> None:
         self._models, self._budget, self._registry = models, budget, CollectorRegistry()
         self.unqueued = defaultdict[str, int](int)  # sequences past the places that their request takes in the queue
         self._registry.register(self)
@@ -110,11 +110,11 @@ _GAUGES = (
     ("model_ready", "1 for a version that takes requests, and 0 for one that drains"),
     ("requests_running", "Sequences in the batch"),
     ("cache_usage_ratio", "The share of the KV cache that running sequences hold"),
-    ("cache_leaks", "Blocks and rows that nothing accounted for when the model was last idle; always 0"),
+    ("cache_leaks", "KV blocks and state slots that nothing accounted for when the model was last idle; always 0"),
     ("worker_memory_bytes", "RAM that the worker holds, without mapped weights"),
     ("granted_memory_bytes", "RAM that is set aside for the worker"),
-    ("drafted_tokens", "Drafts that have been checked since the worker started"),
-    ("accepted_tokens", "Those of them that stood"),
+    ("drafted_tokens", "Speculative draft tokens that have been verified since the worker started"),
+    ("accepted_tokens", "Those of them that were accepted"),
 )
 _REPLICA_GAUGES = (
     ("requests", "Sequences or images that a cluster's replica is working on"),

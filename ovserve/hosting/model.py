@@ -13,12 +13,12 @@ from ovserve.catalog.scanning import Candidate, EntryScan
 from ovserve.common.config import ModelConfig
 from ovserve.converters.source import stamp
 from ovserve.errors import ModelError, OverloadedError, UnavailableError, UnknownModelError
+from ovserve.hosting.backoff import Backoff
 from ovserve.hosting.contexts import Contexts
 from ovserve.hosting.instance import Instance
-from ovserve.hosting.ledger import Ledger
 from ovserve.hosting.limits import Limits
 from ovserve.hosting.loading import load
-from ovserve.hosting.setbacks import Setbacks
+from ovserve.hosting.model_budget import ModelBudget
 from ovserve.hosting.worker import StartWorker
 
 logger = logging.getLogger(__name__)
@@ -30,22 +30,27 @@ _SETTLE_SECONDS = 1
 
 
 class Model:
-    def __init__(self, scan: EntryScan, start_worker: StartWorker, ledger: Ledger, limits: Limits) -> None:
+    def __init__(self, scan: EntryScan, start_worker: StartWorker, model_budget: ModelBudget, limits: Limits) -> None:
         self.name, self.scan = scan.entry.name, scan
         self.instances: list[Instance] = []  # loading, ready or draining
         self.sequences = 0  # admitted, whether running or waiting
         self.restarts = 0
-        self._start_worker, self._ledger, self._limits, self._setbacks = start_worker, ledger, limits, Setbacks()
-        self._contexts = Contexts(ledger)
+        self._start_worker, self._model_budget, self._limits, self._backoff = (
+            start_worker,
+            model_budget,
+            limits,
+            Backoff(),
+        )
+        self._contexts = Contexts(model_budget)
         self._current: Instance | None = None  # answers the bare name
         self._warm = scan.entry.preload  # it is meant to be loaded now
         self._stopped = False
-        self._upkeep: asyncio.Task[None] | None = None
+        self._load_task: asyncio.Task[None] | None = None
 
     @property
     def selected(self) -> list[Candidate]:
         """What the policy serves, oldest first. A broken version gives its place to an older one."""
-        sound = [candidate for candidate in self.scan.candidates if not self._setbacks.is_broken(candidate)]
+        sound = [candidate for candidate in self.scan.candidates if not self._backoff.is_broken(candidate)]
         return (sound or self.scan.candidates)[-((self.scan.entry.policy or VersionPolicy()).latest or 0) :]
 
     @property
@@ -57,7 +62,7 @@ class Model:
     @property
     def listed(self) -> list[Candidate]:
         """For each number that a request may name, what would answer it; oldest first."""
-        broken = filter(self._setbacks.is_broken, self.scan.candidates)
+        broken = filter(self._backoff.is_broken, self.scan.candidates)
         by_number = {c.number: c for c in (*broken, *self.selected, self.default) if c}
         return [by_number[number] for number in sorted(by_number)]
 
@@ -65,7 +70,9 @@ class Model:
     def healthy(self) -> bool:
         """False if it is meant to be loaded, and isn't. Requests that are held for a swap will be answered."""
         current = self._current
-        return not self._warm or bool(current and ((current.ready and current.worker.available) or current.made_way))
+        return not self._warm or bool(
+            current and ((current.ready and current.worker.available) or current.drained_for_swap)
+        )
 
     def find(self, number: int | None) -> Candidate:
         if found := self.default if number is None else next((c for c in self.listed if c.number == number), None):
@@ -80,7 +87,7 @@ class Model:
             return "unloaded", None
         if instance := self._instance_of(candidate):
             return "ready" if instance.ready else "loading", None
-        error = self._setbacks.error(candidate)
+        error = self._backoff.error(candidate)
         return "failed" if error else "sleeping", error
 
     async def context_length(self, candidate: Candidate) -> int | None:
@@ -127,14 +134,14 @@ class Model:
                 if instance.ready:
                     yield instance
                     return
-            if error := self._setbacks.error(candidate):
+            if error := self._backoff.error(candidate):
                 failed.add(candidate)
                 if self.find(number) in failed:  # there is no other
                     raise error
 
     async def load(self) -> None:
         """As an operator asks: what has failed is tried again."""
-        self._stopped, self._warm, self._setbacks = False, True, Setbacks()
+        self._stopped, self._warm, self._backoff = False, True, Backoff()
         await self.settled()
         async with self.use(None):
             pass
@@ -145,8 +152,8 @@ class Model:
         for instance in self.instances:
             instance.retire()
             instance.loading.cancel()
-        if self._upkeep:
-            self._upkeep.cancel()
+        if self._load_task:
+            self._load_task.cancel()
         await asyncio.gather(*(instance.ended.wait() for instance in self.instances))
 
     @asynccontextmanager
@@ -162,23 +169,25 @@ class Model:
     async def settled(self) -> None:
         """Until what should be loaded is, or has failed."""
         for _ in range(2):  # a round that is under way may have seen an older scan
-            self.tend()
-            if self._upkeep:
-                await asyncio.wait([self._upkeep])
+            self.reconcile()
+            if self._load_task:
+                await asyncio.wait([self._load_task])
 
-    def tend(self) -> None:
+    def reconcile(self) -> None:
         """Called often. It unloads what is idle or withdrawn, and loads what is missing or new."""
-        self._setbacks.keep(self.scan.candidates)
+        self._backoff.keep(self.scan.candidates)
         self._contexts.keep(self.scan.candidates)
         for instance in self.instances:
             if instance.ready and (reason := self._reason_to_unload(instance)):
                 logger.info("Unloading %s, which %s.", instance.version, reason)
                 instance.retire()
-        if self._current and self._current.retired and not self._current.made_way:  # by time, for room, or for good
+        if (
+            self._current and self._current.retired and not self._current.drained_for_swap
+        ):  # by time, for room, or for good
             self._warm = self.scan.entry.preload and not self._stopped and not self.scan.candidates
             self._current = None
-        if self._missing() and (self._upkeep is None or self._upkeep.done()):
-            self._upkeep = asyncio.create_task(self._load_missing())
+        if self._missing() and (self._load_task is None or self._load_task.done()):
+            self._load_task = asyncio.create_task(self._load_missing())
 
     def _reason_to_unload(self, instance: Instance) -> str | None:
         if instance is self._current:
@@ -200,9 +209,9 @@ class Model:
             # An older version takes over only from one that has gone. The others load once, not after each eviction.
             floor = current.version.number if current.version.number in self.scan.present else 0
             newest = [c for c in wanted[:1] if c.number >= floor and c != current.candidate]
-            wanted = newest + [c for c in wanted[1:] if c not in self._setbacks.ever_loaded]
-            wanted = [c for c in wanted if not self._setbacks.is_broken(c)]
-        return [c for c in wanted if not self._setbacks.wait(c)]
+            wanted = newest + [c for c in wanted[1:] if c not in self._backoff.ever_loaded]
+            wanted = [c for c in wanted if not self._backoff.is_broken(c)]
+        return [c for c in wanted if not self._backoff.wait(c)]
 
     async def _load_missing(self) -> None:
         tried = set()
@@ -221,9 +230,9 @@ class Model:
     def _start(self, candidate: Candidate) -> Instance:
         if instance := self._instance_of(candidate):
             return instance
-        if seconds := self._setbacks.wait(candidate):
-            error = self._setbacks.error(candidate)
-            raise error if error and self._setbacks.is_broken(candidate) else UnavailableError(str(error), seconds)
+        if seconds := self._backoff.wait(candidate):
+            error = self._backoff.error(candidate)
+            raise error if error and self._backoff.is_broken(candidate) else UnavailableError(str(error), seconds)
         self.instances.append(instance := Instance(candidate))
         instance.loading = asyncio.create_task(self._load(instance))
         instance.loading.add_done_callback(lambda _: self._forget(instance) if instance.loaded_at is None else None)
@@ -235,16 +244,16 @@ class Model:
             replaced = self._outdated() if newest else []
             candidate = instance.candidate
             config = candidate.config if self.scan.entry.remote else self._contexts.config(candidate)
-            await load(instance, config, replaced, self._start_worker, self._ledger, self._limits)
+            await load(instance, config, replaced, self._start_worker, self._model_budget, self._limits)
         except ModelError as error:
-            if self._setbacks.failed_to_load(instance.candidate, error):
+            if self._backoff.failed_to_load(instance.candidate, error):
                 logger.error("%s can't be loaded: %s", instance.version, error)
-            if newest and self._current and self._current.made_way:  # in vain, so it comes back
+            if newest and self._current and self._current.drained_for_swap:  # in vain, so it comes back
                 self._current = None
-            if not self.scan.entry.preload and all(map(self._setbacks.is_broken, self.selected)):
+            if not self.scan.entry.preload and all(map(self._backoff.is_broken, self.selected)):
                 self._warm = bool(self._current and self._current.ready)
             return
-        self._setbacks.loaded(candidate)
+        self._backoff.loaded(candidate)
         self._contexts.loaded(candidate, instance.worker.context_length)
         instance.worker.ended.add_done_callback(lambda ended: self._ended(instance, ended.result()))
         if newest:
@@ -265,18 +274,18 @@ class Model:
             old.retire()
         self._current, self._warm = instance, True
 
-    def _ended(self, instance: Instance, fate: str) -> None:
+    def _ended(self, instance: Instance, exit_reason: str) -> None:
         if not instance.retired:
             assert instance.loaded_at is not None
-            seconds = self._setbacks.crashed(instance.candidate, time.monotonic() - instance.loaded_at)
+            seconds = self._backoff.crashed(instance.candidate, time.monotonic() - instance.loaded_at)
             self.restarts += 1
-            logger.error("The worker for %s %s; it starts again in %g s.", instance.version, fate, seconds)
+            logger.error("The worker for %s %s; it starts again in %g s.", instance.version, exit_reason, seconds)
         self._forget(instance)
 
     def _forget(self, instance: Instance) -> None:
         self.instances.remove(instance)
         instance.ended.set()
-        self.tend()
+        self.reconcile()
 
 
 async def _is_settled(candidate: Candidate) -> bool:

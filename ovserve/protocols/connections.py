@@ -14,8 +14,8 @@ from typing import Any, cast
 from aiohttp import StreamReader, web
 
 from ovserve.errors import OverloadedError
-from ovserve.hosting.budget import Budget
 from ovserve.hosting.limits import Limits
+from ovserve.hosting.request_budget import RequestBudget
 
 logger = logging.getLogger(__name__)
 # Descriptors for workers' pipes, files and fetched images.
@@ -48,7 +48,7 @@ class Connections:
         tls: ssl.SSLContext | None,
         cap: int,
         limits: Limits,
-        budget: Budget,
+        budget: RequestBudget,
     ) -> None:
         self.handlers, self.tls, self.limits = handlers, tls, limits
         self.buffer = memoryview(bytearray(_BODY_READ_BYTES))

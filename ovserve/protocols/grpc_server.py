@@ -39,7 +39,7 @@ def build_server(host: ModelHost, access: Access, connections: GrpcConnections) 
         # A message is in memory three times before it can be counted.
         (
             "grpc.max_receive_message_length",
-            min(MAX_TENSOR_BYTES, max(_LEAST_MESSAGE_BYTES, host.budget.ceiling // 16)),
+            min(MAX_TENSOR_BYTES, max(_LEAST_MESSAGE_BYTES, host.request_budget.ceiling // 16)),
         ),
         ("grpc.http2.bdp_probe", 0),  # or megabytes of each call would be taken in before it is read
         ("grpc.http.tarpit", 0),  # it would go on taking in a message for up to a second after its refusal

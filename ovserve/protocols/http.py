@@ -11,7 +11,7 @@ from aiohttp import web
 from ovserve.common.json_text import Data, decode_json
 from ovserve.common.request import TOO_DEEP
 from ovserve.errors import RequestError
-from ovserve.hosting.budget import Lanes, current_account
+from ovserve.hosting.request_budget import Executors, current_account
 from ovserve.protocols.connections import connection_of
 from ovserve.protocols.errors import Failure, describe
 
@@ -22,7 +22,7 @@ KEEP_ALIVE = b": the prompt is being read\n\n"
 # Less JSON than this is converted sooner than a thread wakes.
 _INLINE_BYTES = 64 << 10
 MAX_BODY_BYTES = 32 << 20
-_LANES = Lanes("json")
+_EXECUTORS = Executors("json")
 
 
 class Adapter(Protocol):
@@ -70,7 +70,7 @@ async def read_as(request: web.Request, read: Callable[[Json], T], *, default: b
 
 async def without_blocking(size: int, convert: Callable[[], T]) -> T:
     """`convert` is run again if it had to wait for memory."""
-    return await current_account().run(convert, None if size < _INLINE_BYTES else _LANES)
+    return await current_account().run(convert, None if size < _INLINE_BYTES else _EXECUTORS)
 
 
 def json_response(body: Any, status: int = 200) -> web.Response:

@@ -5,8 +5,8 @@ from contextlib import suppress
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ovserve.hosting.budget import Account
 from ovserve.hosting.host import ModelHost
+from ovserve.hosting.request_budget import Account
 from ovserve.protocols.access import Access
 from ovserve.protocols.anthropic.routes import AnthropicAdapter
 from ovserve.protocols.connections import connection_of
@@ -32,7 +32,7 @@ def build_application(host: ModelHost, access: Access) -> web.Application:
 
     @web.middleware
     async def bounded(request: web.Request, handler: Handler) -> web.StreamResponse:
-        with connection_of(request).serving(request), host.budget.separate_account() as account:
+        with connection_of(request).serving(request), host.request_budget.separate_account() as account:
             response = await handler(request)
             if request.method == "HEAD":
                 return response

@@ -51,7 +51,7 @@ async def serving(
 ) -> AsyncIterator[list[str]]:
     """Gives the addresses. The server answers at once, and is ready when its models are."""
     addresses, tls = [], access.tls()
-    for_rest, for_grpc = share_connections(claim_descriptors(), host.budget.ceiling, with_grpc=bool(grpc))
+    for_rest, for_grpc = share_connections(claim_descriptors(), host.request_budget.ceiling, with_grpc=bool(grpc))
     rest_connections: Callable[[], int] = int
     async with AsyncExitStack() as stack:
         if rest:
@@ -67,7 +67,7 @@ async def serving(
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
             assert runner.server
-            connections = Connections(runner.server, tls, for_rest, host.limits, host.budget)
+            connections = Connections(runner.server, tls, for_rest, host.limits, host.request_budget)
             stack.push_async_callback(connections.close)
             rest_connections = connections.count
             for address in rest.addresses:

@@ -26,7 +26,7 @@ def check_name(name: str) -> str:
 
 
 def as_stored(root: Path, name: str) -> str:
-    """A disk that ignores case keeps the spelling that it met first, so `qwen/x` may lie in `Qwen`."""
+    """A disk that ignores case keeps the spelling that it met first, so `org/x` may lie in `Org`."""
     path = root
     for part in name.split("/"):
         if (path / part).is_dir() and part not in (entries := [entry.name for entry in path.iterdir()]):

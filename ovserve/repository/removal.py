@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ovserve.errors import ModelError
 from ovserve.repository.staging import locked
-from ovserve.system.held_files import delete_folder, is_held, patiently
+from ovserve.system.held_files import delete_folder, is_held, retry_while_held
 
 _PREFIX = ".rm-"
 _SCAN_SECONDS = 5  # a file that is held for longer is taken to be in use
@@ -31,12 +31,12 @@ def remove_folders(root: Path, folders: list[Path], what: str) -> None:
 def _hide(folders: list[Path]) -> None:
     for file in [path for folder in folders for path in folder.rglob("*") if path.is_file()]:
         # This changes nothing, but Windows refuses it for just the files that it won't delete.
-        patiently(partial(file.replace, file), _SCAN_SECONDS)
+        retry_while_held(partial(file.replace, file), _SCAN_SECONDS)
     with ExitStack() as undo:
         for folder in folders:
             # It stays beside its old place, and so on its own disk, where a move is one step.
             (hidden := folder.with_name(f"{_PREFIX}{uuid.uuid4().hex[:8]}")).mkdir()
             undo.callback(hidden.rmdir)
-            moved = patiently(partial(folder.rename, hidden / "old"), _SCAN_SECONDS)
-            undo.callback(patiently, partial(moved.rename, folder))
+            moved = retry_while_held(partial(folder.rename, hidden / "old"), _SCAN_SECONDS)
+            undo.callback(retry_while_held, partial(moved.rename, folder))
         undo.pop_all()

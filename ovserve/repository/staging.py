@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ovserve.system import posix
-from ovserve.system.held_files import delete_folder, patiently
+from ovserve.system.held_files import delete_folder, retry_while_held
 
 _PREFIX = ".pull-"
 _ABANDONED_SECONDS = 7 * 24 * 3600
@@ -33,10 +33,10 @@ def staging(root: Path, *identity: object) -> Iterator[Path]:
 def publish(folder: Path, target: Path) -> bool:
     """Move a finished folder into place. False if another pull has taken that version."""
     for path in (*folder.rglob("*"), folder):
-        patiently(partial(posix.flush, path))
+        retry_while_held(partial(posix.flush, path))
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        patiently(partial(folder.rename, target))
+        retry_while_held(partial(folder.rename, target))
     except OSError:
         if target.exists():
             return False

@@ -7,7 +7,7 @@ from pathlib import Path
 from ovserve.errors import DamagedError
 from ovserve.graphs.ir import Node, read_nodes
 from ovserve.repository.checksums import CHECKSUMS, read_checksums, verify_files
-from ovserve.repository.first_sight import verify_unchanged
+from ovserve.repository.first_use import verify_unchanged
 from ovserve.repository.layouts import Version, model_files
 
 _FLOAT_BYTES = {"f16": 2, "bf16": 2, "f32": 4}

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ovserve.system import posix
-from ovserve.system.held_files import patiently
+from ovserve.system.held_files import retry_while_held
 
 
 def write_json(path: Path, content: object) -> None:
@@ -17,9 +17,9 @@ def write_text(path: Path, text: str) -> None:
     draft = (path := path.resolve()).with_name(f".{path.name}.draft")
     try:
         draft.write_text(text, encoding="utf-8")
-        patiently(lambda: posix.flush(draft))
+        retry_while_held(lambda: posix.flush(draft))
         with suppress(FileNotFoundError):
             shutil.copymode(path, draft)
-        patiently(lambda: draft.replace(path))
+        retry_while_held(lambda: draft.replace(path))
     finally:
         draft.unlink(missing_ok=True)

@@ -20,7 +20,7 @@ def is_held(error: OSError) -> bool:
     return code in _HELD or (code is None and isinstance(error, PermissionError))
 
 
-def patiently(action: Callable[[], T], seconds: float = _SCAN_SECONDS) -> T:
+def retry_while_held(action: Callable[[], T], seconds: float = _SCAN_SECONDS) -> T:
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -32,7 +32,7 @@ def patiently(action: Callable[[], T], seconds: float = _SCAN_SECONDS) -> T:
 
 
 def delete_file(path: Path) -> None:
-    patiently(lambda: path.unlink(missing_ok=True))
+    retry_while_held(lambda: path.unlink(missing_ok=True))
 
 
 def delete_folder(folder: Path) -> None:
@@ -46,4 +46,4 @@ def delete_folder(folder: Path) -> None:
                         path.chmod(path.stat().st_mode | stat.S_IWUSR)
             shutil.rmtree(folder)
 
-    patiently(attempt)
+    retry_while_held(attempt)

@@ -43,7 +43,7 @@ class ProcessWorker:
         self.replicas: Mapping[tuple[str, str], Status] = {}
         self._numbers, self._receivers = itertools.count(), dict[int, Callable[[Any], None]]()
         self._replies: asyncio.Queue[Any] = asyncio.Queue()
-        self._silence, self._verdict = 0.0, ""
+        self._silence, self._kill_reason = 0.0, ""
         assert process.stdin
         self._outbox = Outbox(process.stdin)
         self._monitor: asyncio.Task[None] | None = None
@@ -96,11 +96,11 @@ class ProcessWorker:
             with suppress(ProcessLookupError):
                 self.process.kill()
 
-    async def _ask_watched(self, order: Struct, limit: int) -> Any:
+    async def _ask_watched(self, command: Struct, limit: int) -> Any:
         watchdog = asyncio.create_task(watch_load(self.pid, limit, self._hang_seconds))
         watchdog.add_done_callback(lambda task: None if task.cancelled() else self.close())
         try:
-            return await self._ask(order)
+            return await self._ask(command)
         except ModelError:
             if watchdog.done() and (verdict := watchdog.result()):
                 raise verdict from None
@@ -108,8 +108,8 @@ class ProcessWorker:
         finally:
             watchdog.cancel()
 
-    async def _ask(self, order: Struct) -> Any:
-        self._outbox.send(order)
+    async def _ask(self, command: Struct) -> Any:
+        self._outbox.send(command)
         if (reply := await self._replies.get()) is None:
             raise ModelError(f"The worker {await asyncio.shield(self.ended)} while loading.")
         if isinstance(reply, messages.Refused):
@@ -145,7 +145,7 @@ class ProcessWorker:
         for deliver in waiting.values():
             deliver(EngineError("The model's worker ended before the reply did."))
         self._replies.put_nowait(None)
-        return self._verdict or _fate(status)
+        return self._kill_reason or _exit_reason(status)
 
     def _receive(self, message: messages.Message) -> None:
         match message:
@@ -171,11 +171,11 @@ class ProcessWorker:
         ):
             await asyncio.sleep(_CHECK_SECONDS)
             self._silence += _CHECK_SECONDS
-        self._verdict = f"hung for {max(self._silence, self.status.step_seconds):.0f} s"
+        self._kill_reason = f"hung for {max(self._silence, self.status.step_seconds):.0f} s"
         self.close()
 
 
-def _fate(status: int) -> str:
+def _exit_reason(status: int) -> str:
     """Windows's codes for a crash are known in hexadecimal."""
     if status < 0:
         return f"was ended by signal {-status}"

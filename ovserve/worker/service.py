@@ -56,12 +56,12 @@ class Service:
 
     def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
         self._incoming, self._sender = incoming, Sender(outgoing)
-        self._orders: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._cancels: dict[int, Cancel] = {}
         self._prompt: Prompt | None = None
         self._pixels: list[bytes] = []
         self._large: set[int] = set()
-        self._large_ended_at, self._tidy_after = 0.0, math.inf
+        self._large_ended_at, self._trim_after = 0.0, math.inf
         self._clock = StepClock()  # for the thread that listens, which hands requests to the engine
 
     def run(self) -> None:
@@ -74,21 +74,21 @@ class Service:
         gc.freeze()  # so that a collection looks only at what requests have made
         while not (status := engine.status()).faulted:
             self._send(Heartbeat(structs.replace(status, step_seconds=max(status.step_seconds, self._clock.seconds))))
-            if time.monotonic() - self._large_ended_at >= self._tidy_after:
-                self._tidy_after = 2 * self._tidy_after + HEARTBEAT_SECONDS
+            if time.monotonic() - self._large_ended_at >= self._trim_after:
+                self._trim_after = 2 * self._trim_after + HEARTBEAT_SECONDS
                 gc.collect()
                 trim_heap()
             with suppress(queue.Empty):
-                self._orders.get(timeout=HEARTBEAT_SECONDS)
+                self._commands.get(timeout=HEARTBEAT_SECONDS)
         return self._sender.flush()
 
     def _load(self) -> LocalEngine | TensorEngine:
-        order = self._next_order(Open)
-        start_logging(order.log_level, order.log_file)
-        backend = open_backend(order.version, order.config)
+        command = self._next_command(Open)
+        start_logging(command.log_level, command.log_file)
+        backend = open_backend(command.version, command.config)
         text_folder = backend.text_folder if isinstance(backend, GenerationBackend) else None
-        self._send(Opened(backend.task, text_folder, backend.needs(order.ram)))
-        grant = self._next_order(Load)
+        self._send(Opened(backend.task, text_folder, backend.needs(command.ram)))
+        grant = self._next_command(Load)
         needs = backend.needs(grant.ram)
         if isinstance(backend, GenerationBackend):
             self._token_engine = backend.start(grant.ram, on_gpu=grant.on_gpu)
@@ -98,22 +98,22 @@ class Service:
         self._send(Loaded(needs, signature=self._tensor_engine.signature))
         return self._tensor_engine
 
-    def _next_order(self, kind: type[M]) -> M:
-        if not isinstance(order := self._orders.get(), kind):
-            raise TypeError(f"The server sent {type(order).__name__} in place of {kind.__name__}.")
-        return order
+    def _next_command(self, kind: type[M]) -> M:
+        if not isinstance(command := self._commands.get(), kind):
+            raise TypeError(f"The server sent {type(command).__name__} in place of {kind.__name__}.")
+        return command
 
     def _listen(self) -> None:
         try:
             while size := int.from_bytes(self._incoming.read(messages.HEADER_BYTES)):
                 with self._clock.step():
-                    self._obey(messages.decode(self._incoming.read(size)), size)
+                    self._handle(messages.decode(self._incoming.read(size)), size)
         except BaseException:
             logging.exception("The worker failed")
             os._exit(1)
         os._exit(0)
 
-    def _obey(self, message: Message, size: int) -> None:
+    def _handle(self, message: Message, size: int) -> None:
         if isinstance(message, Submit | Call) and (size > _LARGE_BYTES or self._pixels):
             self._large.add(message.id)
         match message:
@@ -138,12 +138,12 @@ class Service:
                 if cancel := self._forget(number):
                     cancel()
             case _:
-                self._orders.put(message)
+                self._commands.put(message)
 
     def _forget(self, number: int) -> Cancel | None:
         if number in self._large:
             self._large.discard(number)
-            self._large_ended_at, self._tidy_after = time.monotonic(), 0
+            self._large_ended_at, self._trim_after = time.monotonic(), 0
         return self._cancels.pop(number, None)
 
     def _deliver(self, number: int, event: Event) -> None:
@@ -169,7 +169,7 @@ class Service:
         field = error.field if isinstance(error, RequestError) else None
         self._sender.send(Failed(number, str(error), isinstance(error, RequestError), field))
         # Only a new process is sure to clear a fault, so the main thread looks for one now.
-        self._orders.put(None)
+        self._commands.put(None)
 
     def _send(self, message: Struct) -> None:
         """For the main thread, which waits, so that heartbeats don't pile up and its last words aren't lost."""

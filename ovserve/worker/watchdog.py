@@ -15,7 +15,7 @@ from ovserve.system.machine import available_memory
 
 _INTERVAL_SECONDS = 0.01
 # Finding a process's descendants means reading the whole table of processes.
-_CENSUS_SECONDS = 0.25
+_CHILD_SCAN_SECONDS = 0.25
 # Some drivers' memory shows in no process, but it can't hide from the system's own count.
 _RESERVE_BYTES = 192 << 20
 _UNITS = {"": 1, "kB": 1 << 10, "KiB": 1 << 10, "MiB": 1 << 20}
@@ -32,7 +32,7 @@ async def watch_load(pid: int, limit: int, hang_seconds: float) -> ModelError | 
         )
         while True:
             await asyncio.sleep(_INTERVAL_SECONDS)
-            if time.monotonic() - counted_at > _CENSUS_SECONDS:
+            if time.monotonic() - counted_at > _CHILD_SCAN_SECONDS:
                 descendants, counted_at = process.children(recursive=True), time.monotonic()
             used, work = held_memory(pid), {_work_of(process)}
             for descendant in descendants:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ovserve import ModelError
-from ovserve.cluster.affinity import Contender, Hint, marks_of, rank, resumable_lengths
+from ovserve.cluster.affinity import Hint, ReplicaState, prefix_hashes, rank, resumable_lengths
 from ovserve.cluster.config import TOPOLOGIES, Cluster, Role, even_share, read_cluster
 from ovserve.cluster.hints import prompt_hint
 from ovserve.common.events import Image, Prompt
@@ -52,11 +52,11 @@ def test_replicas_share_the_nodes_evenly(nodes, replicas, cpus):
 
 
 def holding(name, *lengths, keys=KEYS, salt="", load=0):
-    return Contender(name, frozenset(marks_of(keys, salt, lengths)), load, batch=8)
+    return ReplicaState(name, frozenset(prefix_hashes(keys, salt, lengths)), load, batch=8)
 
 
-def best(hint, *contenders):
-    return rank(hint, list(contenders))[0].name
+def best(hint, *replicas):
+    return rank(hint, list(replicas))[0].name
 
 
 def test_the_longest_saved_prefix_wins_unless_its_replica_is_busy_full_or_lost():

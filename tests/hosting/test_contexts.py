@@ -70,10 +70,10 @@ def test_on_a_repository_the_option_is_a_ceiling(tmp_path, toy, smol):
 
 def test_a_promise_stands_as_free_memory_moves_unless_it_no_longer_fits(toy):
     (candidate,) = scan_entry(CatalogEntry("toy", toy.folder.parent, {"device": "CPU"})).candidates
-    contexts = Contexts(ledger := SimpleNamespace(shared=False))
+    contexts = Contexts(model_budget := SimpleNamespace(shared=False))
 
     def forecast(mib):
-        ledger.total = mib << 20
+        model_budget.total = mib << 20
         return asyncio.run(contexts.forecast(candidate))
 
     first = forecast(400)
@@ -87,10 +87,12 @@ def test_a_promise_stands_as_free_memory_moves_unless_it_no_longer_fits(toy):
 
 def test_an_export_is_forecast_without_being_adopted(tmp_path, monkeypatch):
     monkeypatch.delattr("ovserve.backends.native.adopted")
-    home, ledger = unpack("dense-awq", tmp_path / "m"), SimpleNamespace(shared=False, total=300 << 20)
+    home, model_budget = unpack("dense-awq", tmp_path / "m"), SimpleNamespace(shared=False, total=300 << 20)
     forecasts = [
         asyncio.run(
-            Contexts(ledger).forecast(scan_entry(CatalogEntry("m", home, {"device": "CPU", "engine": e})).candidates[0])
+            Contexts(model_budget).forecast(
+                scan_entry(CatalogEntry("m", home, {"device": "CPU", "engine": e})).candidates[0]
+            )
         )
         for e in ("auto", "genai")
     ]

@@ -41,7 +41,7 @@ def test_a_killed_or_frozen_worker_harms_only_its_own_requests(repository, toy, 
         def llm_worker():
             return next(w for w in server.workers() if any("libllvmlite" in m.path for m in w.memory_maps()))
 
-        for harm, fate in (
+        for harm, exit_reason in (
             (psutil.Process.kill, "signal 9; it starts again in 0 s"),
             (psutil.Process.suspend, "hung for 3 s; it starts again in 1 s"),
         ):
@@ -56,7 +56,7 @@ def test_a_killed_or_frozen_worker_harms_only_its_own_requests(repository, toy, 
             ]
             assert factor(server, "other") == 2
             eventually(lambda: server.fetch("/v2/health/ready")[0] == 200)
-            assert fate in server.log
+            assert exit_reason in server.log
             assert add(server) == "The sum is 4."
 
         llm_worker().kill()

@@ -35,7 +35,7 @@ def stalled():
         worker = service.Service(io.BytesIO(), outgoing)
         worker._token_engine = engine = Engine()
         for number in range(2):
-            worker._obey(Submit(number, Prompt([1]), SamplingParams(), number), 0)
+            worker._handle(Submit(number, Prompt([1]), SamplingParams(), number), 0)
         pool.submit(engine.run).result(timeout=30)
         pool.submit(worker._send, last := Started(0))
         return engine, list(iter(lambda: messages.decode(pipe.read(int.from_bytes(pipe.read(8)))), last))

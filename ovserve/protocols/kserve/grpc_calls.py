@@ -9,8 +9,8 @@ from typing import Any
 import grpc
 
 from ovserve.errors import OverloadedError, UnknownModelError
-from ovserve.hosting.budget import current_account
 from ovserve.hosting.host import ModelHost
+from ovserve.hosting.request_budget import current_account
 from ovserve.protocols.access import Access
 from ovserve.protocols.errors import describe
 from ovserve.protocols.grpc_connections import read_peer
@@ -104,7 +104,7 @@ class KServeGrpc:
         async def run(data: list[Any], counted: asyncio.Event) -> None:
             request = _InferRequest()
             try:
-                with self._host.budget.separate_account():
+                with self._host.request_budget.separate_account():
                     try:
                         request = await parse_message(_InferRequest, data.pop())
                     finally:
@@ -147,7 +147,7 @@ class KServeGrpc:
         request_type, response_type = (schema.message_type(call + side) for side in ("Request", "Response"))
 
         async def handle(_requests: Any, context: Any) -> None:
-            with self._host.budget.separate_account() as account:
+            with self._host.request_budget.separate_account() as account:
                 try:
                     request = await parse_message(request_type, await self._intake.receive(context))
                     response = response_type(**await method(request, context))

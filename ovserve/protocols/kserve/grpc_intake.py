@@ -9,8 +9,8 @@ from google.protobuf.message import DecodeError
 
 from ovserve.common.allowance import spend
 from ovserve.errors import OverloadedError, RequestError
-from ovserve.hosting.budget import current_account
 from ovserve.hosting.host import ModelHost
+from ovserve.hosting.request_budget import current_account
 from ovserve.protocols.grpc_connections import Inflow, Peer, read_peer
 from ovserve.protocols.http import without_blocking
 
@@ -60,7 +60,7 @@ class Intake:
 
         If that grows too far, the younger half are refused of the calls whose connections are bringing much in.
         """
-        memory = self._host.memory
+        memory = self._host.memory_monitor
         lowest, _ = memory.uncounted()
         while self._reads:
             await asyncio.sleep(_CHECK_SECONDS)

@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator
 from aiohttp import web
 
 from ovserve.common.request import SamplingParams, parse
-from ovserve.hosting.budget import current_account
 from ovserve.hosting.host import ModelHost
+from ovserve.hosting.request_budget import current_account
 from ovserve.protocols.access import Access
 from ovserve.protocols.errors import Failure
 from ovserve.protocols.http import Json, event, json_response, read_as, read_body, stream_response, without_blocking

@@ -13,9 +13,9 @@ from ovserve.common.allowance import spend
 from ovserve.common.json_text import MAX_VALUES
 from ovserve.common.tensors import TEXT, Signature
 from ovserve.errors import RequestError
-from ovserve.hosting.budget import current_account
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.lease import Lease
+from ovserve.hosting.request_budget import current_account
 from ovserve.protocols.errors import describe
 from ovserve.protocols.http import MAX_BODY_BYTES, Json, without_blocking
 from ovserve.protocols.kserve import text

@@ -15,9 +15,9 @@ from ovserve.common.manifest import Task
 from ovserve.common.request import parse
 from ovserve.converters.formats import GGUF, names_gguf
 from ovserve.errors import RequestError
+from ovserve.hosting.admin import pull, remove
 from ovserve.hosting.host import ModelHost
 from ovserve.hosting.lease import Lease
-from ovserve.hosting.stocking import pull, remove
 from ovserve.protocols.access import Access
 from ovserve.protocols.errors import Failure
 from ovserve.protocols.http import Json, json_response, read_as, stream_response, without_blocking

@@ -1,4 +1,4 @@
-"""The memory that requests share: their bodies, what is made of them, and their replies.
+"""The memory budget that requests share: their bodies, what is made of them, and their replies.
 
 Only coroutines wait for it. Work on a thread that finds too little gives up, and is run again when there is room.
 """
@@ -35,7 +35,7 @@ class _ShortageError(OverloadedError):
         self.total = total
 
 
-class Budget:
+class RequestBudget:
     def __init__(self, wait_seconds: float) -> None:
         self.capacity = 0
         self.ceiling = 0  # the capacity once models have finished loading and leaving
@@ -145,7 +145,7 @@ def _fits(total: int, room: float, capacity: int) -> bool:
 class Account:
     """One request's part. `spend` and `refund` may be called on a thread, and the rest on the event loop."""
 
-    def __init__(self, budget: Budget, number: int) -> None:
+    def __init__(self, budget: RequestBudget, number: int) -> None:
         self.number, self._budget = number, budget
         self.used = 0
         self.held = 0  # of the budget, which may be more than is used while work is under way
@@ -153,11 +153,11 @@ class Account:
         self.streams = False  # its reply is sent as it is made, so it doesn't pile up
         self.sure = _SMALL_BYTES  # what it can always have
         self._working = False
-        self._lane_limit = math.inf
+        self._executor_limit = math.inf
 
     def spend(self, size: int) -> None:
         total = self.used + size
-        if self.closed or total > self._lane_limit or not self._budget.take(self, total):
+        if self.closed or total > self._executor_limit or not self._budget.take(self, total):
             self._budget.check_possible(total)
             raise _ShortageError(total)
         self.used = total
@@ -195,8 +195,8 @@ class Account:
         self.closed = True
         self.settle()
 
-    async def run(self, work: Callable[[], T], lanes: "Lanes | None") -> T:
-        """`work` may be run several times. With no lanes, it is brief enough for the event loop."""
+    async def run(self, work: Callable[[], T], executors: "Executors | None") -> T:
+        """`work` may be run several times. With no executors, it is brief enough for the event loop."""
         # Only the work is counted, and not a task that the request happens to start, such as a model's loading.
         before, context = self.used, contextvars.copy_context()
         context.run(CURRENT.set, self)
@@ -207,22 +207,22 @@ class Account:
         try:
             while True:
                 try:
-                    return await self._on_thread(counted, lanes) if lanes else counted()
+                    return await self._on_thread(counted, executors) if executors else counted()
                 except _ShortageError as shortage:
                     self.used, total = before, shortage.total
                 await self._budget.wait(self, total)
         finally:
             self.settle()
 
-    async def _on_thread(self, work: Callable[[], T], lanes: "Lanes") -> T:
+    async def _on_thread(self, work: Callable[[], T], executors: "Executors") -> T:
         heavy, loop = self.held > _HEAVY_BYTES, asyncio.get_running_loop()
-        self._working, self._lane_limit = True, math.inf if heavy else _HEAVY_BYTES
-        future = (lanes.heavy if heavy else lanes.light).submit(work)
+        self._working, self._executor_limit = True, math.inf if heavy else _HEAVY_BYTES
+        future = (executors.heavy if heavy else executors.light).submit(work)
         try:
             return await asyncio.wrap_future(future)
         finally:
             if future.done() or future.cancel():
-                self._working, self._lane_limit = False, math.inf
+                self._working, self._executor_limit = False, math.inf
             else:  # its client has left, and the memory is in use until the thread notices
                 future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._stopped))
             del future  # which holds its exception, whose traceback holds this frame
@@ -232,7 +232,7 @@ class Account:
         self.settle()
 
 
-class Lanes:
+class Executors:
     """Threads for one kind of work, so that it delays no other, and its large requests delay none of its small ones."""
 
     def __init__(self, name: str) -> None:

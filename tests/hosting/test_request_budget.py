@@ -11,13 +11,13 @@ from ovserve.common import json_text
 from ovserve.common.allowance import borrowed, spend
 from ovserve.common.json_text import Census, decode_json
 from ovserve.errors import OverloadedError
-from ovserve.hosting.budget import Budget, Lanes
+from ovserve.hosting.request_budget import Executors, RequestBudget
 
 MIB = 1 << 20
 
 
 def budget_of(size, seconds=60):
-    (budget := Budget(seconds)).resize(size, size)
+    (budget := RequestBudget(seconds)).resize(size, size)
     return budget
 
 
@@ -61,7 +61,13 @@ def test_a_full_budget_refuses_by_size():
 
 
 def test_work_is_run_again_when_there_is_room_and_counts_until_it_stops():
-    budget, lanes, threads, begun, stop = budget_of(100 * MIB), Lanes("test"), [], threading.Event(), threading.Event()
+    budget, executors, threads, begun, stop = (
+        budget_of(100 * MIB),
+        Executors("test"),
+        [],
+        threading.Event(),
+        threading.Event(),
+    )
 
     def work():
         threads.append(threading.current_thread().name)
@@ -72,7 +78,7 @@ def test_work_is_run_again_when_there_is_room_and_counts_until_it_stops():
 
     async def request():
         with budget.separate_account() as account:
-            await account.run(work, lanes)
+            await account.run(work, executors)
 
     async def run():
         budget.add(60 * MIB)

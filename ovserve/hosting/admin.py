@@ -1,4 +1,4 @@
-"""Pulls and deletes models in a running server's repository."""
+"""Admin operations: pulls and deletes models in a running server's repository."""
 
 import asyncio
 import logging

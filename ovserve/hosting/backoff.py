@@ -1,4 +1,4 @@
-"""Remembers how each candidate of a model has failed, and when it may be tried again."""
+"""Exponential back-off: how each candidate of a model has failed, and when it may be retried."""
 
 import time
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from ovserve.catalog.scanning import Candidate
 from ovserve.errors import DamagedError, ModelError, UnavailableError
 
-_LONGEST_WAIT_SECONDS = 60
-# A try may hold up the requests of the version that stands in, so those grow rarer still.
-_LONGEST_ABSENCE_SECONDS = 3600
+_MAX_RETRY_SECONDS = 60
+# A retry may hold up the requests of the fallback version, so then they grow rarer still.
+_MAX_FALLBACK_SECONDS = 3600
 # A worker that has run this long starts its count afresh.
 _STABLE_SECONDS = 60
 
@@ -18,14 +18,14 @@ class _Record:
     error: ModelError | None = None
     count: int = 0
     failed_at: float = 0
-    pause: float = 0  # it doubles with each failure
+    delay: float = 0  # it doubles with each failure
     touched: int = 0  # when its files had last changed
 
-    def left(self, longest: float) -> float:
-        return max(0, self.failed_at + min(self.pause, longest) - time.monotonic())
+    def remaining(self, longest: float) -> float:
+        return max(0, self.failed_at + min(self.delay, longest) - time.monotonic())
 
 
-class Setbacks:
+class Backoff:
     def __init__(self) -> None:
         self._records: dict[Candidate, _Record] = {}
         self.ever_loaded: set[Candidate] = set()
@@ -40,21 +40,21 @@ class Setbacks:
         record = self._records.get(candidate)
         if not record or not record.error or isinstance(record.error, UnavailableError):
             return False
-        return isinstance(record.error, DamagedError) or record.left(_LONGEST_ABSENCE_SECONDS) > 0
+        return isinstance(record.error, DamagedError) or record.remaining(_MAX_FALLBACK_SECONDS) > 0
 
     def wait(self, candidate: Candidate) -> float:
         record = self._records.get(candidate)
-        return record.left(_LONGEST_WAIT_SECONDS) if record else 0
+        return record.remaining(_MAX_RETRY_SECONDS) if record else 0
 
     def loaded(self, candidate: Candidate) -> None:
         self._records.setdefault(candidate, _Record()).error = None
         self.ever_loaded.add(candidate)
 
     def failed_to_load(self, candidate: Candidate, error: ModelError) -> bool:
-        """Whether that is news."""
-        news = type(error) is not type(self.error(candidate))
+        """Whether the error is of a new kind, and so worth logging."""
+        is_new = type(error) is not type(self.error(candidate))
         self._back_off(candidate, error, first_wait=1)
-        return news
+        return is_new
 
     def crashed(self, candidate: Candidate, lifetime: float) -> float:
         """The seconds until it may start again."""
@@ -74,7 +74,7 @@ class Setbacks:
 
     def _back_off(self, candidate: Candidate, error: ModelError, first_wait: float) -> float:
         record = self._records.setdefault(candidate, _Record())
-        record.pause = 2 ** (record.count - 1) if record.count else first_wait
+        record.delay = 2 ** (record.count - 1) if record.count else first_wait
         record.error, record.count = error, record.count + 1
         record.failed_at, record.touched = time.monotonic(), candidate.touched
-        return min(record.pause, _LONGEST_WAIT_SECONDS)
+        return min(record.delay, _MAX_RETRY_SECONDS)

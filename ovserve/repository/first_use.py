@@ -1,4 +1,4 @@
-"""Checksums for a model that came with none: those that its files had when they were first loaded."""
+"""Trust on first use: a model that came with no checksums gets those that its files had at its first load."""
 
 import re
 from contextlib import suppress
@@ -11,7 +11,7 @@ from ovserve.errors import DamagedError, ModelError
 from ovserve.repository.checksums import records_of, verify_files
 
 
-class _Sight(msgspec.Struct):
+class _FirstUse(msgspec.Struct):
     saved: tuple[int, int]  # the time and inode of the model's graph, which every save of the model writes anew
     files: dict[str, tuple[int, File]]  # with their inodes
 
@@ -19,10 +19,10 @@ class _Sight(msgspec.Struct):
 def verify_unchanged(graph: Path) -> None:
     """`graph` is an .xml or .onnx file. A file that is rewritten in place, with no new graph, has been damaged."""
     record, status = records_of(graph.parent) / f"{graph.name}.first", graph.stat()
-    earlier, sight = None, _Sight((status.st_mtime_ns, status.st_ino), {})
+    earlier, current = None, _FirstUse((status.st_mtime_ns, status.st_ino), {})
     with suppress(ModelError):  # it is new here
-        earlier = read_record(record, _Sight)
-    known = earlier.files if earlier and earlier.saved == sight.saved else {}
+        earlier = read_record(record, _FirstUse)
+    known = earlier.files if earlier and earlier.saved == current.saved else {}
     for path in [graph, *_weights_of(graph)]:
         now, blob = path.stat(), path.resolve().name
         inode, file = known.get(path.name, (None, None))
@@ -32,11 +32,11 @@ def verify_unchanged(graph: Path) -> None:
             _verify(path, file, f"copy the model again, or if the change was meant, touch {graph.name}")
         else:
             file = describe_file(path)
-        sight.files[path.name] = now.st_ino, file
-    if sight != earlier:
+        current.files[path.name] = now.st_ino, file
+    if current != earlier:
         with suppress(OSError):  # a cache that is read-only
             record.parent.mkdir(parents=True, exist_ok=True)
-            record.write_bytes(msgspec.json.encode(sight))
+            record.write_bytes(msgspec.json.encode(current))
 
 
 def _weights_of(graph: Path) -> list[Path]:
