@@ -3,22 +3,22 @@
 The checkpoint is still read once, a slice at a time: each slice is multiplied, compressed and written in turn.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from ovserve.common.manifest import TOKENIZER_JSON
 from ovserve.converters.compression import CompressedWeights
-from ovserve.converters.eager import EagerOperations
 from ovserve.converters.rounding import Importance
 from ovserve.converters.writer import Put
 from ovserve.graphs.architecture import Architecture
-from ovserve.graphs.decoder import MTP
+from ovserve.graphs.extras import MTP
+from ovserve.graphs.forms.eager import EagerForm
 from ovserve.graphs.forms.form import ExpertWeights
 from ovserve.graphs.stages import Stage
 from ovserve.graphs.stored_weights import StoredWeights
@@ -30,12 +30,13 @@ _MOST_TOKENS = 1024
 
 class Calibration:
     def __init__(self, model: Architecture, weights: CompressedWeights, folder: Path, stages: list[Stage]) -> None:
-        self._model, self._weights, self._folder, self._stages = model, weights, folder, stages
-        self._operations = EagerOperations(model)
+        self._model, self._folder, self._stages = model, folder, stages
+        self._form = _CalibratingForm(model, weights)
 
     def fill(self, stage: Stage, put: Put) -> None:
         """The embeddings and the stages before this one must have been written."""
-        form, place = _Form(self._model, self._weights, self._operations, put), self._stages.index(stage)
+        form, place = self._form, self._stages.index(stage)
+        form.put = put
         hidden = np.load(self._saved(place - 1)) if place else self._embedded()
         if stage.name == MTP:
             form.embedded = np.roll(self._embedded(), -1, axis=0)
@@ -59,52 +60,40 @@ class Calibration:
         return table.decompress(np.array(tokens))
 
 
-class _Form:
-    """A form of arrays, and the source of its own weights."""
+class _CalibratingForm(EagerForm):
+    """It reads the checkpoint, and writes each weight as it is used. So it is the source of its own weights."""
 
-    embedded: np.ndarray
+    put: Put
 
-    def __init__(self, model: Architecture, weights: CompressedWeights, operations: EagerOperations, put: Put) -> None:
-        self._model, self._weights, self._operations, self._put = model, weights, operations, put
-        self.matrix = weights.matrix
+    def __init__(self, model: Architecture, weights: CompressedWeights) -> None:
+        super().__init__(model)
+        self._weights = weights
+
+    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        return self._weights.matrix(name, rows, columns)
 
     def floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
         ((outline, data),) = self._weights.contents([self._weights.floats(name, shape)])
-        self._put(outline, data)
+        self.put(outline, data)
         return Tensor(name, outline.element, shape, data)
 
     def linear(self, x: np.ndarray, matrix: Matrix, residual: np.ndarray | None) -> np.ndarray:
-        # Nothing comes after the scores of the vocabulary.
-        product = np.empty((len(x), 0 if matrix.values.name == "head" else matrix.rows), np.float32)
-        first, importance = 0, Importance(x) if matrix.input_scales else None
-        for rows in self._written([matrix], partial(importance.round, groups=matrix.groups) if importance else None):
-            if product.size:
-                product[:, first : first + len(rows)] = x @ rows.T
-            first += len(rows)
-        if importance and matrix.input_scales:
-            self._put(matrix.input_scales, importance.input_scales)
-        return product if residual is None else residual + product
+        if matrix.values.name != "head":
+            return super().linear(x, matrix, residual)
+        deque(self.rows(x, matrix), 0)  # nothing comes after the logits, and they would take a gigabyte
+        return x[:, :0]
 
-    def experts(self, x: np.ndarray, logits: np.ndarray, weights: ExpertWeights, residual: np.ndarray) -> np.ndarray:
+    def rows(self, x: np.ndarray, matrix: Matrix) -> Iterator[np.ndarray]:
+        if not matrix.input_scales:
+            yield from self._written([matrix])
+            return
+        importance = Importance(x)
+        yield from self._written([matrix], partial(importance.round, groups=matrix.groups))
+        self.put(matrix.input_scales, importance.input_scales)
+
+    def expert_rows(self, weights: ExpertWeights, count: int) -> Iterator[np.ndarray]:
         """An expert sees too few tokens to be calibrated, so it is rounded plainly."""
-        mixture, chosen = self._operations.run("route", logits)
-        total, rows = residual.copy(), self._written([weights.gate, weights.up, weights.down])
-        for expert, (gate, up, down) in enumerate(zip(rows, rows, rows, strict=True)):
-            tokens, ranks = np.nonzero(chosen == expert)
-            half = x[tokens] @ gate.T / 2
-            gated = half * (1 + np.tanh(half)) * (x[tokens] @ up.T)  # SiLU, in a form that can't overflow
-            total[tokens] += mixture[tokens, ranks, None] * (gated @ down.T)
-        return total
-
-    def cleared(self, residual: np.ndarray) -> None:
-        return None
-
-    def end_block(self) -> None:
-        pass
-
-    def __getattr__(self, operation: str) -> Callable[..., Any]:
-        """The operations that have no matrix."""
-        return lambda *arguments, **options: self._operations.run(operation, *arguments, **options)[0]
+        return self._written([weights.gate, weights.up, weights.down])
 
     def _written(
         self, matrices: list[Matrix], compress: Callable[[np.ndarray], tuple[np.ndarray, ...]] | None = None
@@ -112,5 +101,5 @@ class _Form:
         """Each slice of the checkpoint's rows."""
         for rows, parts in self._weights.slices(matrices, compress):
             for tensor, piece in parts:
-                self._put(tensor, piece)
+                self.put(tensor, piece)
             yield rows

@@ -15,11 +15,10 @@ from nncf.tensor import Tensor as NncfTensor
 
 from ovserve.common.manifest import Recipe
 from ovserve.converters.checkpoint import Checkpoint
-from ovserve.converters.layout import is_routed
 from ovserve.converters.prefetch import Span
 from ovserve.converters.recipe import RecipeOutline
 from ovserve.errors import ModelError
-from ovserve.graphs.weights import Matrix, Tensor, pack_nibbles
+from ovserve.graphs.weights import Matrix, Tensor, is_routed, pack_nibbles
 
 _MODES = {4: CompressWeightsMode.INT4_SYM, 8: CompressWeightsMode.INT8_SYM}
 

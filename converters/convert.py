@@ -9,7 +9,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ovserve.common.manifest import CONFIG, MANIFEST, Manifest, Recipe, describe_file
-from ovserve.converters.adoption.vision import adopt_vision, has_vision
+from ovserve.converters.adoption.vision import adopt_vision, exported_tower
 from ovserve.converters.adoption.weights import AdoptedWeights, is_export
 from ovserve.converters.checkpoint import Checkpoint
 from ovserve.converters.formats import foreign_quantisation
@@ -48,16 +48,16 @@ def convert(source: Source, precision: str | None, folder: Path) -> Manifest:
         if text.vocabulary.size > model.vocabulary:
             raise ModelError(f"The tokenizer has {text.vocabulary.size} tokens, but the model only {model.vocabulary}.")
         checkpoint = Checkpoint(source, model) if recipe else None
-        sees = checkpoint.model.vision if checkpoint else model.vision and has_vision(source)
-        images = read_image_settings(source) if sees else None
+        tower = checkpoint.model.vision if checkpoint else exported_tower(source, model)
+        images = read_image_settings(source, tower.image_settings) if tower else None
         if checkpoint and recipe:
             rescoring = _compress(source, checkpoint, recipe, stages_of(spans), folder)
         else:
             weights = AdoptedWeights(source, model)
             files = [stage_file(stage, model, weights) for stage in stages_of(spans)]
             _write([table_file(_EMBEDDINGS, model, weights), *files], source, weights, folder)
-            if sees:
-                adopt_vision(source, folder)
+            if tower:
+                adopt_vision(source, tower, folder)
 
     manifest = Manifest(
         source=source.name,
@@ -82,7 +82,7 @@ def _compress(source: Source, checkpoint: Checkpoint, recipe: Recipe, stages: li
     from ovserve.converters.compression import CompressedWeights
 
     model, weights = checkpoint.model, CompressedWeights(checkpoint, recipe)
-    stages, rescoring = stages + [MtpStage()] * model.has_mtp, rescoring_stage(recipe, model)
+    stages, rescoring = stages + [MtpStage()] * bool(model.mtp), rescoring_stage(recipe, model)
     calibration = Calibration(model, weights, folder, stages)
     files = [table_file(name, model, weights) for name in dict.fromkeys([_EMBEDDINGS, rescoring or _EMBEDDINGS])]
     for stage in stages:

@@ -62,7 +62,7 @@ def is_lfs_pointer(path: Path) -> bool:
 
 
 def fp8_block(config: dict[str, Any]) -> tuple[int, int] | None:
-    """The rows and columns that share a scale in Qwen's FP8, the one quantisation that we read."""
+    """The rows and columns that share a scale in block-scaled FP8, the one quantisation that we read."""
     match _quantisation(config):
         case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
             return rows, columns
@@ -76,7 +76,7 @@ def foreign_quantisation(config: dict[str, Any]) -> str | None:
     if not method and config.get("quantization"):
         return MLX
     name = _METHODS.get(str(method).lower(), method or "an unknown method")
-    return f"is already quantised with {name}, which ovserve doesn't read; {_ORIGINAL}, in BF16 or Qwen's own FP8"
+    return f"is already quantised with {name}, which ovserve doesn't read; {_ORIGINAL}, in BF16 or block-scaled FP8"
 
 
 def _quantisation(config: dict[str, Any]) -> Any:

@@ -6,10 +6,9 @@ from importlib.resources import files
 import msgspec
 
 from ovserve.common.manifest import Bits, Recipe
-from ovserve.converters.layout import is_routed
 from ovserve.errors import ModelError
 from ovserve.graphs.architecture import Architecture
-from ovserve.graphs.weights import INPUT_SCALES, SCALES, Matrix, Tensor
+from ovserve.graphs.weights import INPUT_SCALES, SCALES, Matrix, Tensor, is_routed
 
 DEFAULT_PRECISION = "int4"
 _RECIPES = files("ovserve.configs.recipes")

@@ -2,10 +2,11 @@
 
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ovserve.errors import ModelError
+from ovserve.graphs.extras import MTP, VISION
 
 logger = logging.getLogger(__name__)
 # Buffers that follow from the config, and scales for engines that quantise activations
@@ -24,7 +25,9 @@ class Roots:
     head: str | None
 
 
-def find_roots(keys: Collection[str], source: str) -> Roots:
+def find_roots(keys: Collection[str], markers: Mapping[str, tuple[str, ...]], source: str) -> Roots:
+    """`markers` are the family's `root_markers`."""
+
     def prefixes(suffix: str) -> list[str]:
         return sorted(key.removesuffix(suffix) for key in keys if f".{key}".endswith(f".{suffix}"))
 
@@ -36,7 +39,10 @@ def find_roots(keys: Collection[str], source: str) -> Roots:
     def own(suffix: str) -> list[str]:
         return [root for root in prefixes(suffix) if not (mtp and root.startswith(mtp)) and "mtp." not in root]
 
-    mtp = only(prefixes("pre_fc_norm_hidden.weight"), "draft head")
+    def marked(part: str) -> list[str]:
+        return next(filter(None, map(prefixes, markers.get(part, ()))), [])
+
+    mtp = only(marked(MTP), "draft head")
     tables = own("embed_tokens.weight")
     text = only(own("layers.0.input_layernorm.weight"), "decoder")
     text = next(iter(tables), "model.") if text is None else text
@@ -44,7 +50,7 @@ def find_roots(keys: Collection[str], source: str) -> Roots:
     head = only(own("lm_head.weight"), "head")
     return Roots(
         text=text,
-        vision=only(prefixes("patch_embed.proj.weight") or prefixes("pos_embed.weight"), "vision tower"),
+        vision=only(marked(VISION), "vision tower"),
         mtp=mtp,
         embeddings=f"{outer}embed_tokens.weight",
         norm=f"{text if f'{text}norm.weight' in keys else outer}norm.weight",

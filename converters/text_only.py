@@ -7,6 +7,7 @@ import numpy as np
 from ovserve.common.manifest import EXPORTED_LANGUAGE_MODEL, EXPORTED_MODEL
 from ovserve.errors import ModelError, reason_for
 from ovserve.graphs.runtime import core, ops, ov
+from ovserve.graphs.surgery import named, replace_input
 
 _EMBEDDINGS = "openvino_text_embeddings_model.xml"
 
@@ -25,14 +26,3 @@ def write_text_only(export: Path, folder: Path) -> None:
         replace_input(axes, ops.concat([ops.unsqueeze(flat, 0)] * axes.partial_shape[0].get_length(), 0).output(0))
     joined = ov.Model(decoder.get_results(), decoder.get_sinks(), list(inputs.values()))
     ov.save_model(joined, folder / EXPORTED_MODEL, compress_to_fp16=False)
-
-
-def named(parameter: ov.Node, name: str) -> ov.Node:
-    parameter.friendly_name = name
-    parameter.output(0).set_names({name})
-    return parameter
-
-
-def replace_input(parameter: ov.Node, source: ov.Output) -> None:
-    for target in parameter.output(0).get_target_inputs():
-        target.replace_source_output(source)

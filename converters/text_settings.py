@@ -61,16 +61,16 @@ def read_context_length(config: dict[str, Any]) -> int | None:
     return next(filter(None, map(config.get, _CONTEXT_KEYS)), None)
 
 
-def read_image_settings(source: Source) -> ImageSettings:
-    """A file that is silent gets Qwen3.5's own. Its sizes are named as edges, but they are areas."""
+def read_image_settings(source: Source, defaults: ImageSettings) -> ImageSettings:
+    """The file's sizes are named as edges, but they are areas."""
     config = source.read_json("processor_config.json", optional=True).get("image_processor") or {}
     config = source.read_json("preprocessor_config.json", optional=True) | config
     size = config.get("size") or {}
     fields = {
-        "min_pixels": config.get("min_pixels") or size.get("shortest_edge", 1 << 16),
-        "max_pixels": config.get("max_pixels") or size.get("longest_edge", 1 << 24),
-        "mean": config.get("image_mean", [0.5] * 3),
-        "deviation": config.get("image_std", [0.5] * 3),
+        "min_pixels": config.get("min_pixels") or size.get("shortest_edge", defaults.min_pixels),
+        "max_pixels": config.get("max_pixels") or size.get("longest_edge", defaults.max_pixels),
+        "mean": config.get("image_mean", defaults.mean),
+        "deviation": config.get("image_std", defaults.deviation),
     }
     try:
         return msgspec.convert(fields, ImageSettings)

@@ -14,11 +14,11 @@ from xml.etree import ElementTree
 import numpy as np
 
 from ovserve.converters.prefetch import Span
-from ovserve.graphs.architecture import Architecture, Vision
+from ovserve.graphs.architecture import Architecture
+from ovserve.graphs.extras import VISION, Vision
 from ovserve.graphs.forms.stored import StoredForm
 from ovserve.graphs.runtime import ov
 from ovserve.graphs.stages import Recorder, Stage
-from ovserve.graphs.vision import STAGE, Tower
 from ovserve.graphs.weights import Matrix, Tensor, Weights
 from ovserve.system.held_files import retry_while_held
 
@@ -66,10 +66,10 @@ def stage_file(stage: Stage, model: Architecture, weights: Weights) -> StageFile
     return StageFile(stage.name, graph, stage.inventory(model, weights))
 
 
-def vision_file(shape: Vision, model: Architecture, weights: Weights) -> StageFile:
+def vision_file(tower: Vision, model: Architecture, weights: Weights) -> StageFile:
     form, recorder = StoredForm(model), Recorder(weights)
-    graph = form.finish(STAGE, features=Tower(shape, recorder, form).build(model.hidden))
-    return StageFile(STAGE, lambda: graph, recorder.asked)
+    graph = form.finish(VISION, features=tower.graph(recorder, form, model.hidden))
+    return StageFile(VISION, lambda: graph, recorder.asked)
 
 
 def write_stage(stage: StageFile, source: StreamedWeights, folder: Path, advance: Callable[[int], object]) -> None:

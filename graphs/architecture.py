@@ -1,92 +1,99 @@
-"""The sizes and switches that tell one decoder from another."""
+"""What a family defines. An instance is one model of the family, as its `config.json` describes it."""
 
-from typing import Annotated, Literal
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
-from msgspec import Meta, Struct
 
-Size = Annotated[int, Meta(gt=0)]
-LayerKind = Literal["full_attention", "linear_attention"]
+from ovserve.graphs.extras import Mtp, Vision
+from ovserve.graphs.forms.form import Form
+from ovserve.graphs.net import Net
+from ovserve.graphs.specs import Layer, Rope
+from ovserve.graphs.weights import Weights
 
-
-class Attention(Struct, frozen=True):
-    heads: Size
-    key_heads: Size
-    size: Size
-    frequencies: tuple[float, ...]  # radians for each position, one for each pair that RoPE turns
-    rotary_gain: float = 1.0
-    normalised: bool = False  # queries and keys have an RMS norm
-    gated: bool = False
-    axes: tuple[int, ...] = ()  # M-RoPE: which of a token's three positions turns each pair
-
-    def angles(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Cosines and sines, [tokens, pairs]. A device's float16 can't hold a position above 2,048."""
-        radians = positions[list(self.axes or [0])].T.astype(np.float32, order="C") * np.array(
-            self.frequencies, np.float32
-        )
-        return np.cos(radians) * self.rotary_gain, np.sin(radians) * self.rotary_gain
+T = TypeVar("T")
+SamplingDefaults = Mapping[str, int | float]
 
 
-class DeltaNet(Struct, frozen=True):
-    key_heads: Size
-    value_heads: Size
-    key_size: Size
-    value_size: Size
-    taps: Size
+@dataclass(frozen=True)
+class Location:
+    """Where a checkpoint keeps one of our weights."""
 
-    @property
-    def key_width(self) -> int:
-        return self.key_heads * self.key_size
-
-    @property
-    def value_width(self) -> int:
-        return self.value_heads * self.value_size
-
-    @property
-    def channels(self) -> int:
-        return 2 * self.key_width + self.value_width
+    key: str  # without the prefix that the checkpoint gives its layers
+    shape: tuple[int, ...]  # of that tensor
+    rows: list[range] | None = None  # in our order, if the tensor holds other weights too
+    first_column: int = 0
+    finish: Callable[[np.ndarray], np.ndarray] = np.asarray  # makes a small weight of the stored values
 
 
-class Experts(Struct, frozen=True):
-    count: Size
-    top: Size  # how many each token uses
-    width: Size
-    layers: frozenset[int]  # the others have a dense MLP
-    renormalise: bool = True  # the chosen experts' weights sum to 1
-    shared_width: int = 0
+class RerankPrompt(NamedTuple):
+    """How a decoder was trained to judge a document: it answers with one of two words."""
+
+    opening: str
+    query: str  # has {} for the user's query; the document follows it
+    closing: str
+    answers: tuple[str, str]  # the second means that the document is relevant
 
 
-class Vision(Struct, frozen=True):
-    depth: Size
-    width: Size
-    inner: Size
-    heads: Size
-    patch: Size  # pixels on a side
-    frames: Size  # of video in a patch
-    merge: Size  # patches on a token's side
-    table_side: Size
-    placeholder: int  # the token that an image's features replace
+@dataclass(frozen=True)
+class Architecture(ABC):
+    # Whether optimum-intel's exports have the block that `converters/adoption` matches. Others run on openvino-genai.
+    adopts_exports: ClassVar[bool] = False
+    # By part ("vision" or "mtp"), endings of keys that only that part's root has in a checkpoint.
+    root_markers: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    rerank_prompt: ClassVar[RerankPrompt | None] = None
 
-    @property
-    def token_side(self) -> int:
-        return self.patch * self.merge
-
-
-class Architecture(Struct, frozen=True):
-    vocabulary: Size
-    hidden: Size
-    intermediate: int
-    layers: tuple[LayerKind, ...]
+    vocabulary: int
+    hidden: int
+    layers: tuple[Layer, ...]
     epsilon: float
-    context: Size
+    context: int
     tied: bool
-    attention: Attention
-    delta_net: DeltaNet | None = None
-    experts: Experts | None = None
-    vision: Vision | None = None
-    has_mtp: bool = False  # by its config; a fine-tune may lack the weights
     biased: tuple[str, ...] = ()  # the projections that have a bias
-    zero_centred_norms: bool = False  # the checkpoint's norms scale by 1 + weight
+    vision: Vision | None = None
+    mtp: Mtp | None = None  # by its config; a fine-tune may lack the weights
 
-    def is_sparse(self, layer: int) -> bool:
-        return self.experts is not None and layer in self.experts.layers
+    @classmethod
+    @abstractmethod
+    def read(cls, config: dict[str, Any]) -> Self: ...
+
+    @classmethod
+    def sampling(cls, config: Mapping[str, Any], *, thinking: bool) -> SamplingDefaults | None:
+        """What the family's makers recommend, for a checkpoint that gives no sampling settings of its own."""
+        return None
+
+    def embed(self, net: Net[T], hidden: T) -> T:
+        """Whatever comes between the embeddings and the first layer."""
+        return hidden
+
+    @abstractmethod
+    def block(self, net: Net[T], hidden: T, name: str, index: int) -> T:
+        """The residual stream after layer `index`, whose weights' names start with `name`."""
+
+    def head(self, net: Net[T], hidden: T) -> tuple[T, T]:
+        """The final hidden state, and the logits."""
+        final = net.norm(hidden, "norm")
+        return final, net.linear(final, "head", self.vocabulary, self.hidden)
+
+    def locate(self, name: str, shape: tuple[int, ...]) -> Location:
+        """The embeddings, the head and routed experts lie as transformers keeps them, so no family says where."""
+        return Location(name if name.endswith("bias") else f"{name}.weight", shape)
+
+    def net(self, weights: Weights, form: Form[T]) -> Net[T]:
+        return Net(weights, form, self.hidden, self.biased)
+
+    def layer(self, index: int) -> Layer:
+        return self.every_layer[index]
+
+    @cached_property
+    def every_layer(self) -> tuple[Layer, ...]:
+        """The MTP head's comes after the model's own."""
+        return (*self.layers, self.mtp.layer) if self.mtp else self.layers
+
+    @cached_property
+    def ropes(self) -> tuple[Rope, ...]:
+        """Each different one, in the order of the layers."""
+        return tuple(dict.fromkeys(layer.attention.rope for layer in self.every_layer if layer.attention))

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from ovserve.graphs.architecture import Architecture
-from ovserve.graphs.decoder import MTP, Decoder
+from ovserve.graphs.extras import MTP
 from ovserve.graphs.forms.form import Form
+from ovserve.graphs.specs import Layer
 from ovserve.graphs.weights import Matrix, Tensor, Weights
 
 T = TypeVar("T")
@@ -27,10 +28,16 @@ class Stage:
 
     def build(self, model: Architecture, weights: Weights, form: Form[T], hidden: T) -> dict[str, T]:
         """The stage's outputs by name."""
-        decoder = Decoder(model, weights)
-        if self.layers:
-            return {"next_hidden": decoder.layers(form, hidden, self.layers)}
-        return dict(zip(("final", "scores"), decoder.head(form, hidden), strict=True))
+        net = model.net(weights, form)
+        if not self.layers:  # the stored format calls the logits "scores"
+            return dict(zip(("final", "scores"), model.head(net, hidden), strict=True))
+        hidden = hidden if self.layers.start else model.embed(net, hidden)
+        for index in self.layers:
+            hidden = model.block(net, hidden, f"layers.{index}", index)
+        return {"next_hidden": hidden}
+
+    def specs(self, model: Architecture) -> list[Layer]:
+        return [model.layer(index) for index in self.layers]
 
     def inventory(self, model: Architecture, weights: Weights) -> list[Matrix | Tensor]:
         recorder = Recorder(weights)
@@ -46,12 +53,18 @@ class MtpStage(Stage):
         return MTP
 
     def build(self, model: Architecture, weights: Weights, form: Form[T], hidden: T) -> dict[str, T]:
-        return {"final": Decoder(model, weights).mtp(form, hidden, cast(Any, form).embedded)}
+        assert model.mtp
+        net = model.net(weights, form)
+        hidden = model.block(net, model.mtp.input(net, hidden, form.embedded), f"{MTP}.layers.0", len(model.layers))
+        return {"final": net.norm(hidden, f"{MTP}.norm")}
+
+    def specs(self, model: Architecture) -> list[Layer]:
+        return [model.layer(len(model.layers))]
 
 
 def split_layers(model: Architecture) -> list[tuple[int, int]]:
     """The first layer of each stage, and the one after its last."""
-    inner = model.experts.count * model.experts.width if model.experts else model.intermediate
+    inner = max(layer.feed_forward.width * (layer.experts.count if layer.experts else 1) for layer in model.layers)
     step = max(1, min(_MAX_STAGE_LAYERS, _STAGE_WEIGHTS // (model.hidden * (3 * inner + 4 * model.hidden))))
     return [(first, min(first + step, len(model.layers))) for first in range(0, len(model.layers), step)]
 
@@ -77,5 +90,7 @@ class Recorder:
 
 
 class _NoForm:
+    """Every op does nothing."""
+
     def __getattr__(self, _operation: str) -> Any:
         return lambda *_arguments, **_options: None

@@ -116,6 +116,11 @@ class Weights(Protocol):
         """A small weight that always stays in float32."""
 
 
+def is_routed(name: str) -> bool:
+    """Whether this weight holds routed experts."""
+    return ".experts." in name
+
+
 def pack_nibbles(values: np.ndarray) -> np.ndarray:
     """Pack an even number of one-byte values that each fit in four bits."""
     pairs = np.ascontiguousarray(values).view(np.uint16)

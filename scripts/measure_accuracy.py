@@ -16,7 +16,7 @@ import numpy as np
 
 from ovserve import Repository
 from ovserve.backends.native import NativeBackend
-from ovserve.bench.divergence import PASSAGE_TOKENS, STEP_TOKENS, combined, divergence, passage_scores, sample_texts
+from ovserve.bench.divergence import PASSAGE_TOKENS, STEP_TOKENS, combined, divergence, passage_logits, sample_texts
 from ovserve.cli.common import print_table
 from ovserve.common.config import EngineConfig
 from ovserve.converters.recipe import precisions
@@ -81,7 +81,7 @@ def main() -> None:
                 Repository(repo).pull(options.source, precision=precision).folder, EngineConfig("CPU")
             )
             size = sum(stage.dense for stage in measure_stored(backend.stored).stages)
-            add(precision, passage_scores(backend, available_memory(), passages), size)
+            add(precision, passage_logits(backend, available_memory(), passages), size)
         recipe = "--task text-generation-with-past --weight-format int4 --group-size 64 --ratio 1.0"
         command = [sys.executable, "-m", "ovserve.converters.exporting", "--model", options.source, *recipe.split()]
         subprocess.run([*command, (export := Path(repo, "export"))], check=True, capture_output=True)

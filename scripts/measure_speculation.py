@@ -14,7 +14,7 @@ from ovserve.bench.load import SAMPLING
 from ovserve.bench.prompts import unique_prompt
 from ovserve.cli.common import print_table
 from ovserve.engine.speculation.lookup import Lookup
-from ovserve.engine.speculation.pacing import Odds, Pacer
+from ovserve.engine.speculation.pacing import AcceptanceRate, Pacer
 
 
 def stream_rate(llm: LLM, prompt: str, **options: Any) -> float:
@@ -32,16 +32,16 @@ def rounds_of_three(llm: LLM) -> float:
         compute(chunks)
         steps.extend([time.perf_counter() - begun] * (chunks[0].drafts == 3))
 
-    def standing(sequence: Any, scores: Any, hidden: Any) -> Any:
-        place, event = len(sequence.tokens) - sequence.computed, advance(sequence, scores, hidden)
+    def accepting(sequence: Any, logits: Any, hidden: Any) -> Any:
+        place, event = len(sequence.tokens) - sequence.computed, advance(sequence, logits, hidden)
         sequence.drafts[place : place + 1] = sequence.tokens[-1:]
         return event
 
     with ExitStack() as patches:
         patches.enter_context(patch.object(Pacer, "lengths", lambda _, offers, *__: [min(3, n) for _, n, _ in offers]))
         patches.enter_context(patch.object(Lookup, "find", lambda *_: (0, [])))
-        patches.enter_context(patch.object(Odds, "observe", lambda *_, **__: None))
-        patches.enter_context(patch.multiple(engine, _compute=timed, _advance=standing))
+        patches.enter_context(patch.object(AcceptanceRate, "observe", lambda *_, **__: None))
+        patches.enter_context(patch.multiple(engine, _compute=timed, _advance=accepting))
         noise(llm)
     return 1 / statistics.mean(steps)
 

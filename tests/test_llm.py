@@ -105,9 +105,9 @@ def test_cancelling_frees_a_sequence_by_the_next_step(llm):
     cancels.put(engine.submit(Prompt([5, 6]), SamplingParams(ignore_eos=True), 0, deliver))
     llm.complete([5], max_tokens=20, ignore_eos=True)
     assert len(events) == 1
-    while engine.scheduler.cache.evict():
+    while engine.cache.prefixes.evict():
         pass
-    assert not engine.scheduler.space.blocks.holders and not engine.scheduler.space.rows.holders
+    assert not engine.cache.pools.blocks[0].ref_counts and not engine.cache.pools.slots.ref_counts
 
 
 def test_a_dropped_stream_is_cancelled(llm):
@@ -128,8 +128,7 @@ def test_a_failed_step_is_an_error_and_the_engine_goes_on(llm, monkeypatch, faul
 
 def test_replies_survive_a_cache_too_small_for_all(repository, toy):
     with ovserve.LLM("toy", repository.root, cache_limit=1_400_000) as llm:
-        scheduler = llm._model.engine.scheduler
-        assert len(scheduler.space.rows) > 1
+        assert llm._model.engine.cache.pools.slots.size > 1
         options = {"ignore_eos": True, "max_tokens": llm.context_length * 2 // 3, "temperature": 0}
         alone = llm.complete([5, 6, 7], **options).tokens
         assert [choice.tokens for choice in llm.complete([5, 6, 7], n=3, **options).choices] == [alone] * 3
@@ -180,7 +179,7 @@ def test_closing_ends_running_requests(repository, toy):
 
 
 def test_a_cpu_without_kernels_uses_the_paged_ops(repository, toy, monkeypatch):
-    monkeypatch.setattr("ovserve.placement.host.best_isa", lambda: None)
+    monkeypatch.setattr("ovserve.placement.devices.cpu.best_isa", lambda: None)
     with ovserve.LLM("toy", repository.root) as llm:
         assert type(llm._model.engine._runner.segments[0]).__name__ == "PagedSegment"
         assert [choice.text for choice in llm.chat("Count from 8 to 11", n=2, **DIRECT).choices] == ["8, 9, 10, 11"] * 2

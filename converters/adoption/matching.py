@@ -1,10 +1,11 @@
-"""Names an export's weights, by walking its residual stream back from the logits."""
+"""Names the weights of an export that has pre-norm blocks, by walking its residual stream back from the logits."""
 
 from dataclasses import dataclass
 
 from ovserve.converters.adoption.graph import ExportedGraph, UnknownPatternError
 from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.ir import Node
+from ovserve.graphs.specs import Attention, Experts
 
 _ARITHMETIC = {"Add", "Multiply"}
 _NORM = _ARITHMETIC | {"Power", "ReduceMean", "ReduceSum", "Sqrt", "Divide"}
@@ -28,7 +29,7 @@ def _one(nodes: list[Node], what: str) -> Node:
 
 
 class Matcher:
-    """`products` and `vectors` hold constant expressions under the decoder's names."""
+    """`products` and `vectors` hold constant expressions under our names."""
 
     def __init__(self, graph: ExportedGraph, model: Architecture) -> None:
         self._graph, self._model = graph, model
@@ -39,13 +40,15 @@ class Matcher:
         ends = [graph.skip_layout(result.inputs[0]) for result in graph.results]
         head_input = self._product("head", _one([end for end in ends if end.op == "MatMul"], "heads"))
         stream = self._norm("norm", [head_input])
-        for index, kind in reversed(list(enumerate(model.layers))):
+        for index, spec in reversed(list(enumerate(model.layers))):
             layer = f"layers.{index}"
-            feed_forward = self._experts if model.is_sparse(index) else self._mlp
-            inputs = feed_forward(f"{layer}.mlp", self._branch(stream))
+            if spec.experts:
+                inputs = self._experts(f"{layer}.mlp", self._branch(stream), spec.experts)
+            else:
+                inputs = self._mlp(f"{layer}.mlp", self._branch(stream))
             stream = self._norm(f"{layer}.post_attention_layernorm", inputs, stream)
-            if kind == "full_attention":
-                inputs = self._attention(f"{layer}.self_attn", self._branch(stream))
+            if spec.attention:
+                inputs = self._attention(f"{layer}.self_attn", self._branch(stream), spec.attention)
             else:
                 inputs = self._delta_net(f"{layer}.linear_attn", self._branch(stream))
             stream = self._norm(f"{layer}.input_layernorm", inputs, stream)
@@ -113,19 +116,18 @@ class Matcher:
         gates = graph.skip_layout(activation).inputs[0]
         return [self._output(f"{name}.gate_proj", gates), self._output(f"{name}.up_proj", sides[0])]
 
-    def _experts(self, name: str, branch: Node) -> list[Node]:
-        graph, shape = self._graph, self._model.experts
-        assert shape is not None
+    def _experts(self, name: str, branch: Node, spec: Experts) -> list[Node]:
+        graph = self._graph
         found = graph.trace(branch, _ROUTING)
         _exactly(0, found.factors + found.terms, f"vectors in {name}")
-        products = _exactly(4 if shape.shared_width else 2, found.products, f"last products in {name}")
+        products = _exactly(4 if spec.shared_width else 2, found.products, f"last products in {name}")
 
         def take(what: str, *ops: str) -> Node:
             products.remove(node := _one([node for node in products if graph.next_ops(node) & set(ops)], what))
             return node
 
         inputs = [self._product(f"{name}.gate", take("routers", "Softmax", "SoftMax"))]
-        if shape.shared_width:
+        if spec.shared_width:
             inputs.append(self._product(f"{name}.shared_expert_gate", take("gates of the shared expert", "Sigmoid")))
         for node in products:
             routed = any(user.op == "Multiply" and "ReduceSum" in graph.next_ops(user) for user in graph.users(node))
@@ -133,18 +135,18 @@ class Matcher:
             inputs += self._swiglu(block, self._product(f"{block}.down_proj", node))
         return inputs
 
-    def _attention(self, name: str, branch: Node) -> list[Node]:
-        graph, shape = self._graph, self._model.attention
-        mixed = graph.trace(self._output(f"{name}.o_proj", branch), {"Multiply", "Sigmoid"} if shape.gated else set())
+    def _attention(self, name: str, branch: Node, spec: Attention) -> list[Node]:
+        graph = self._graph
+        mixed = graph.trace(self._output(f"{name}.o_proj", branch), {"Multiply", "Sigmoid"} if spec.gated else set())
         _exactly(0, mixed.factors, f"vectors after {name}")
         inputs = []
         for letter, node in zip("qkv", _one(mixed.mixers, f"attentions in {name}").inputs, strict=False):
             found = graph.trace(node, _NORM | {"Negative"})
             product = _one(found.products, f"weights for {name}.{letter}_proj")
             inputs.append(self._product(f"{name}.{letter}_proj", product, found.terms))
-            for gain in _exactly(shape.normalised and letter != "v", found.factors, f"gains for {name}.{letter}_norm"):
+            for gain in _exactly(spec.qk_norm and letter != "v", found.factors, f"gains for {name}.{letter}_norm"):
                 self.vectors[f"{name}.{letter}_norm"] = gain
-            if letter == "q" and mixed.products != [product] * shape.gated:
+            if letter == "q" and mixed.products != [product] * spec.gated:
                 raise UnknownPatternError(f"another gate for {name}")
         return inputs
 

@@ -1,4 +1,4 @@
-"""An export's weights, under the decoder's names."""
+"""An export's weights, under our names."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,6 @@ from ovserve.common.manifest import EXPORTED_LANGUAGE_MODEL, EXPORTED_MODEL
 from ovserve.converters.adoption.constants import Compressed, Constants, decompression
 from ovserve.converters.adoption.graph import ExportedGraph, UnknownPatternError
 from ovserve.converters.adoption.matching import Matcher, Product
-from ovserve.converters.layout import GATED_HALVES, gated_rows, is_routed
 from ovserve.converters.prefetch import Span
 from ovserve.converters.readahead import slices
 from ovserve.converters.shard_files import has_safetensors
@@ -17,7 +16,7 @@ from ovserve.converters.source import Source
 from ovserve.errors import ModelError
 from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.ir import Node, read_nodes
-from ovserve.graphs.weights import DTYPES, INPUT_SCALES, SCALES, ZEROS, Matrix, Tensor, pack_nibbles
+from ovserve.graphs.weights import DTYPES, INPUT_SCALES, SCALES, ZEROS, Matrix, Tensor, is_routed, pack_nibbles
 
 # A vision-language export has the embeddings in a file of their own.
 _DECODER, _LANGUAGE_MODEL = (name.removesuffix(".xml") for name in (EXPORTED_MODEL, EXPORTED_LANGUAGE_MODEL))
@@ -44,9 +43,9 @@ class AdoptedWeights:
 
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
         with self._refusing():
-            product, parts, _ = self._find(name, rows)
+            product, parts, _ = self._find(name, rows, columns)
             stored = parts.values.outline
-            stored_rows = rows * (2 if self._is_gated(name) else 1)
+            stored_rows = self._model.locate(name, (rows, columns)).shape[0]
             groups = parts.scales.outline.size // stored_rows if parts.scales else 1
             if not groups or stored.size != stored_rows * columns or stored.shape[-1] * groups != columns:
                 raise UnknownPatternError(f"the shape {stored.shape} for {name}")
@@ -79,17 +78,17 @@ class AdoptedWeights:
         with self._refusing():
             for weight in weights:
                 if isinstance(weight, Tensor):
-                    yield from self._constants.spans(self._vector_node(weight.name))
+                    yield from self._constants.spans(self._vector_node(weight))
                     continue
                 constants = self._file_of(weight.values.name)
-                product, parts, spans = self._find(weight.values.name, weight.rows)
+                product, parts, spans = self._find(weight.values.name, weight.rows, weight.columns)
                 yield from (constants.span(parts.values, *piece) for piece in _pieces(spans, weight.columns))
                 for node in filter(None, (parts.scales, parts.zeros, product.input_scales)):
                     yield from constants.spans(node)
 
     def _matrix_contents(self, weight: Matrix) -> Iterator[tuple[Tensor, np.ndarray]]:
         name = weight.values.name
-        constants, (product, parts, spans) = self._file_of(name), self._find(name, weight.rows)
+        constants, (product, parts, spans) = self._file_of(name), self._find(name, weight.rows, weight.columns)
         for piece in _pieces(spans, weight.columns):
             values = constants.raw(parts.values, *piece)
             yield weight.values, values if weight.scales else values.astype(np.float16)
@@ -103,25 +102,21 @@ class AdoptedWeights:
             yield weight.input_scales, _stored(weight.input_scales, constants.evaluate(product.input_scales))
 
     def _vector(self, tensor: Tensor) -> np.ndarray:
-        values, projection = self._constants.evaluate(self._vector_node(tensor.name)), tensor.name.removesuffix(".bias")
-        if self._is_gated(projection):
-            values = values.ravel()[np.concatenate(gated_rows(self._model, projection.rpartition(".")[2]))]
-        return _stored(tensor, values)
+        values = self._constants.evaluate(self._vector_node(tensor))
+        rows = self._model.locate(tensor.name, tensor.shape).rows
+        return _stored(tensor, values.ravel()[np.concatenate(rows)] if rows else values)
 
-    def _vector_node(self, name: str) -> Node:
-        projection = name.removesuffix(".bias")
-        return self._vectors[f"{projection.rpartition('.')[0]}.q_proj.bias" if self._is_gated(projection) else name]
+    def _vector_node(self, tensor: Tensor) -> Node:
+        """An export has already made what a location's `finish` would."""
+        found = self._model.locate(tensor.name, tensor.shape)
+        return self._vectors[found.key if found.rows else tensor.name]
 
-    def _find(self, name: str, rows: int) -> tuple[Product, Compressed, list[range]]:
+    def _find(self, name: str, rows: int, columns: int) -> tuple[Product, Compressed, list[range]]:
         """Where a matrix is, and which of those rows are its own."""
-        block, _, leaf = name.rpartition(".")
-        gated = self._is_gated(name)
-        if (product := self._products.get(f"{block}.q_proj" if gated else name)) is None:
+        found = self._model.locate(name, (rows, columns))
+        if (product := self._products.get(found.key.removesuffix(".weight"))) is None:
             raise UnknownPatternError(f"no {name}")
-        return product, decompression(product.weight), gated_rows(self._model, leaf) if gated else [range(rows)]
-
-    def _is_gated(self, name: str) -> bool:
-        return self._model.attention.gated and name.endswith(GATED_HALVES)
+        return product, decompression(product.weight), found.rows or [range(rows)]
 
     def _file_of(self, name: str) -> Constants:
         return self._embedding_constants if name == "embeddings" else self._constants

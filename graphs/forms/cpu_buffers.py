@@ -36,6 +36,12 @@ class Activation:
     quantised: dict[tuple[int, int], np.ndarray] = field(default_factory=dict)  # by weight bits and block
     scaled: dict[bytes, "Activation"] = field(default_factory=dict)  # by a matrix's input scales
 
+    def changed(self) -> "Activation":
+        """After an op in place, what was derived from it is stale."""
+        self.quantised.clear()
+        self.scaled.clear()
+        return self
+
     @property
     def stride(self) -> int:
         return self.buffer.shape[1]
@@ -49,8 +55,8 @@ class Activation:
 class Workspace:
     """Shared by all of a model's programs, which run one after another."""
 
-    def __init__(self, isa: Isa, threads: int, *, exact: bool) -> None:
-        self.isa, self.exact = isa, exact
+    def __init__(self, isa: Isa, threads: int, kv_type: np.dtype, *, exact: bool) -> None:
+        self.isa, self.kv_type, self.exact = isa, kv_type, exact
         self.team = Team(threads)
         self.weights = Arena()
         self._buffers: dict[tuple[object, int], np.ndarray] = {}

@@ -2,13 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ovserve.graphs.architecture import Architecture, DeltaNet
-from ovserve.graphs.forms.form import DeltaNetWeights, ExpertWeights
+from ovserve.graphs.forms.form import DeltaNetWeights, ExpertWeights, ModelShape
 from ovserve.graphs.runtime import ops, ov
+from ovserve.graphs.specs import ActivationName, Attention, DeltaNet, Experts, Rope
 from ovserve.graphs.weights import Matrix, Tensor
 
 f32 = np.float32
@@ -37,12 +37,32 @@ def swish(x: ov.Output) -> ov.Output:
     return ov.utils.node_factory.NodeFactory("opset4").create("Swish", [x], {}).output(0)
 
 
+_ACTIVATIONS: dict[ActivationName, Callable[[ov.Output], ov.Output | ov.Node]] = {
+    "silu": swish,
+    "sigmoid": ops.sigmoid,
+    "gelu_tanh": lambda x: ops.gelu(x, "TANH"),
+}
+
+
+def angle_inputs(model: ModelShape, positions: np.ndarray) -> dict[str, np.ndarray]:
+    """The cosines and sines of each RoPE, by the names of their inputs."""
+    return {
+        _angle_name(model, rope, function): values
+        for rope in model.ropes
+        for function, values in zip(("cos", "sin"), rope.angles(positions), strict=True)
+    }
+
+
+def _angle_name(model: ModelShape, rope: Rope, function: str) -> str:
+    return f"{function}.{index}" if (index := model.ropes.index(rope)) else function
+
+
 class GraphForm(ABC):
     # The axes of an activation that lie between its tokens and its width.
     middle_axes: tuple[int, ...] = ()
 
-    def __init__(self, architecture: Architecture) -> None:
-        self._model = architecture
+    def __init__(self, model: ModelShape) -> None:
+        self._model = model
         self._inputs: dict[str, ov.op.Parameter] = {}
         self._outputs: dict[str, ov.Output] = {}
 
@@ -70,19 +90,19 @@ class GraphForm(ABC):
         product = self._product(x, matrix, (matrix.rows,))
         return (product if residual is None else ops.add(residual, product)).output(0)
 
-    def experts(self, x: ov.Output, logits: ov.Output, weights: ExpertWeights, residual: ov.Output) -> ov.Output:
-        return ops.add(residual, self._mix_experts(x, logits, weights)).output(0)
+    def experts(
+        self, x: ov.Output, logits: ov.Output, weights: ExpertWeights, spec: Experts, residual: ov.Output
+    ) -> ov.Output:
+        return ops.add(residual, self._mix_experts(x, logits, weights, spec)).output(0)
 
-    def route(self, logits: ov.Output) -> tuple[ov.Output, ov.Output]:
+    def route(self, logits: ov.Output, spec: Experts) -> tuple[ov.Output, ov.Output]:
         """The weights of each token's experts, and their numbers."""
-        return self._choose(logits)[:2]
+        return self._choose(logits, spec)[:2]
 
-    def _choose(self, logits: ov.Output) -> tuple[ov.Output, ov.Output, ov.Node]:
-        shape = self._model.experts
-        assert shape is not None
+    def _choose(self, logits: ov.Output, spec: Experts) -> tuple[ov.Output, ov.Output, ov.Node]:
         probabilities = ops.softmax(logits, 1)
-        mixture, chosen = ops.topk(probabilities, shape.top, -1, "max", "value").outputs()
-        if shape.renormalise:
+        mixture, chosen = ops.topk(probabilities, spec.top_k, -1, "max", "value").outputs()
+        if spec.renormalise:
             mixture = ops.divide(mixture, ops.reduce_sum(mixture, ints(-1), True)).output(0)
         return mixture, chosen, probabilities
 
@@ -91,6 +111,12 @@ class GraphForm(ABC):
 
     def end_block(self) -> None:  # noqa: B027
         """OpenVINO works out the lifetimes itself."""
+
+    def add(self, x: ov.Output, other: ov.Output) -> ov.Output:
+        return ops.add(x, other).output(0)
+
+    def scale(self, x: ov.Output, factors: Tensor | float) -> ov.Output:
+        return ops.multiply(x, self.constant(factors) if isinstance(factors, Tensor) else f32(factors)).output(0)
 
     def add_bias(self, x: ov.Output, bias: Tensor) -> ov.Output:
         return ops.add(x, self.constant(bias)).output(0)
@@ -103,49 +129,55 @@ class GraphForm(ABC):
         normalised = ops.multiply(ops.multiply(heads, scale), self.constant(gain)).output(0)
         return normalised if size == whole else self._shaped(normalised, whole)
 
-    def rotate(self, x: ov.Output) -> ov.Output:
+    def rotate(self, x: ov.Output, spec: Attention) -> ov.Output:
         """As transformers writes it, which OpenVINO fuses into one op."""
-        size, pairs = self._model.attention.size, len(self._model.attention.frequencies)
+        size, pairs = spec.head_size, spec.rope.pairs
         heads = reshape(x, 0, width(x) // size, 1, size)
         turning, *still = split(heads, 2 * pairs, size - 2 * pairs) if size > 2 * pairs else [heads]
         low, high = split(turning, pairs, pairs)
         across = ops.concat([ops.multiply(high, f32(-1)), low], -1)
-        turned = ops.add(ops.multiply(turning, self._angles("cos")), ops.multiply(across, self._angles("sin")))
+        cos, sin = (self._angles(_angle_name(self._model, spec.rope, name), pairs) for name in ("cos", "sin"))
+        turned = ops.add(ops.multiply(turning, cos), ops.multiply(across, sin))
         return self._shaped(ops.concat([turned, *still], -1) if still else turned, width(x))
 
-    def gate(self, x: ov.Output, gates: ov.Output, *, silu: bool) -> ov.Output:
-        return ops.multiply(swish(gates) if silu else ops.sigmoid(gates), x).output(0)
+    def gate(self, x: ov.Output, gates: ov.Output, activation: ActivationName) -> ov.Output:
+        return ops.multiply(_ACTIVATIONS[activation](gates), x).output(0)
 
     def delta_net(
-        self, qkv: ov.Output, z: ov.Output, a: ov.Output, b: ov.Output, weights: DeltaNetWeights, layer: int
+        self,
+        qkv: ov.Output,
+        z: ov.Output,
+        a: ov.Output,
+        b: ov.Output,
+        weights: DeltaNetWeights,
+        spec: DeltaNet,
+        layer: int,
     ) -> ov.Output:
-        shape = self._model.delta_net
-        assert shape is not None
-        mixed = swish(self._convolve(qkv, self.constant(weights.convolution), shape, layer))
-        queries, keys, values = split(mixed, shape.key_width, shape.key_width, shape.value_width)
+        mixed = swish(self._convolve(qkv, self.constant(weights.convolution), spec, layer))
+        queries, keys, values = split(mixed, spec.key_width, spec.key_width, spec.value_width)
         rate = ops.softplus(ops.add(a, self.constant(weights.decay_bias)))
         log_decay = ops.multiply(rate, self.constant(weights.decay_rate))
         outputs = self._delta_rule(
-            reshape(queries, 0, shape.key_heads, shape.key_size),
-            reshape(keys, 0, shape.key_heads, shape.key_size),
-            reshape(values, 0, shape.value_heads, shape.value_size),
-            reshape(log_decay, 0, shape.value_heads),
-            reshape(ops.sigmoid(b), 0, shape.value_heads),
-            shape,
+            reshape(queries, 0, spec.key_heads, spec.key_size),
+            reshape(keys, 0, spec.key_heads, spec.key_size),
+            reshape(values, 0, spec.value_heads, spec.value_size),
+            reshape(log_decay, 0, spec.value_heads),
+            reshape(ops.sigmoid(b), 0, spec.value_heads),
+            spec,
             layer,
         )
-        return self.gate(self.rms_norm(self._shaped(outputs, shape.value_width), weights.gain), z, silu=True)
+        return self.gate(self.rms_norm(self._shaped(outputs, spec.value_width), weights.gain), z, "silu")
 
     def _shaped(self, x: ov.Output | ov.Node, *shape: int) -> ov.Output:
         """An activation that has this shape for each token."""
         return reshape(x, -1, *self.middle_axes, *shape)
 
-    def _mix_experts(self, x: ov.Output, logits: ov.Output, weights: ExpertWeights) -> ov.Output:
+    def _mix_experts(self, x: ov.Output, logits: ov.Output, weights: ExpertWeights, spec: Experts) -> ov.Output:
         """Every expert on every token: the pattern that OpenVINO fuses into a product of the chosen ones alone.
 
         A GPU without matrix engines doesn't fuse it, and decompresses all the experts when it compiles.
         """
-        (mixture, chosen, probabilities), count, hidden = self._choose(logits), width(logits), width(x)
+        (mixture, chosen, probabilities), count, hidden = self._choose(logits, spec), width(logits), width(x)
 
         def product(inputs: ov.Node, matrix: Matrix) -> ov.Node:
             return self._product(inputs, matrix, (count, matrix.rows // count))
@@ -184,14 +216,16 @@ class GraphForm(ABC):
     def constant(self, tensor: Tensor) -> ov.Output: ...
 
     @abstractmethod
-    def _angles(self, name: str) -> ov.Output:
+    def _angles(self, name: str, pairs: int) -> ov.Output:
         """The cosines or the sines for both halves of a head: [tokens, 1, 1, 2 x pairs]."""
 
     @abstractmethod
-    def attention(self, queries: ov.Output, keys: ov.Output, values: ov.Output, layer: int) -> ov.Output: ...
+    def attention(
+        self, queries: ov.Output, keys: ov.Output, values: ov.Output, spec: Attention, layer: int
+    ) -> ov.Output: ...
 
     @abstractmethod
-    def _convolve(self, x: ov.Output, weights: ov.Output, shape: DeltaNet, layer: int) -> ov.Output: ...
+    def _convolve(self, x: ov.Output, weights: ov.Output, spec: DeltaNet, layer: int) -> ov.Output: ...
 
     @abstractmethod
     def _delta_rule(
@@ -201,7 +235,7 @@ class GraphForm(ABC):
         values: ov.Output,
         log_decay: ov.Output,
         beta: ov.Output,
-        shape: DeltaNet,
+        spec: DeltaNet,
         layer: int,
     ) -> ov.Output:
         """Queries and keys arrive before their L2 norms."""

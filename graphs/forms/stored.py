@@ -6,14 +6,18 @@ and an output `next_NAME.LAYER`.
 
 import numpy as np
 
-from ovserve.graphs.architecture import DeltaNet
 from ovserve.graphs.forms.graph import L2_EPSILON, GraphForm, f32, ints, reshape, width
 from ovserve.graphs.runtime import ops, ov
+from ovserve.graphs.specs import Attention, DeltaNet
 from ovserve.graphs.weights import Matrix, Tensor
 
 
 def _length(x: ov.Output, axis: int) -> ov.Node:
     return ops.gather(ops.shape_of(x), np.int64(axis), np.int64(0))
+
+
+def _last(x: ov.Output | ov.Node, count: int) -> ov.Output:
+    return ops.slice(x, ints(-count), ints(np.iinfo(np.int64).max), ints(1), ints(0)).output(0)
 
 
 class StoredForm(GraphForm):
@@ -25,17 +29,17 @@ class StoredForm(GraphForm):
         tokens = self.input("tokens", [-1], ov.Type.i32)
         return ops.gather(self._decompressed(table, table.rows), tokens, np.int64(0)).output(0)
 
-    def attention(self, queries: ov.Output, keys: ov.Output, values: ov.Output, layer: int) -> ov.Output:
-        shape = self._model.attention
-
+    def attention(
+        self, queries: ov.Output, keys: ov.Output, values: ov.Output, spec: Attention, layer: int
+    ) -> ov.Output:
         def extend(name: str, new: ov.Output) -> ov.Node:
-            past = self.input(f"{name}.{layer}", [-1, shape.key_heads, shape.size])
-            whole = ops.concat([past, reshape(new, 0, shape.key_heads, shape.size)], 0).output(0)
-            self._outputs[f"next_{name}.{layer}"] = whole
-            return ops.transpose(reshape(whole, 0, shape.key_heads, 1, shape.size), ints(1, 2, 0, 3))
+            past = self.input(f"{name}.{layer}", [-1, spec.kv_heads, spec.head_size])
+            whole = ops.concat([past, reshape(new, 0, spec.kv_heads, spec.head_size)], 0).output(0)
+            self._outputs[f"next_{name}.{layer}"] = _last(whole, spec.window) if spec.window else whole
+            return ops.transpose(reshape(whole, 0, spec.kv_heads, 1, spec.head_size), ints(1, 2, 0, 3))
 
         all_keys, all_values = extend("keys", keys), extend("values", values)
-        grouped = reshape(queries, 0, shape.key_heads, shape.heads // shape.key_heads, shape.size)
+        grouped = reshape(queries, 0, spec.kv_heads, spec.group, spec.head_size)
         scores = ops.matmul(ops.transpose(grouped, ints(1, 2, 0, 3)), all_keys, False, True)
 
         seen = _length(all_keys, 2)
@@ -43,22 +47,24 @@ class StoredForm(GraphForm):
             ops.range(start, seen, np.int64(1), ov.Type.i64)
             for start in (np.int64(0), ops.subtract(seen, _length(queries, 0)))
         )
-        visible = ops.less_equal(key_positions, reshape(query_positions, -1, 1))
-        masked = ops.select(visible, ops.multiply(scores, f32(shape.size**-0.5)), f32(-np.inf))
+        distances = ops.subtract(reshape(query_positions, -1, 1), key_positions)
+        visible = ops.greater_equal(distances, np.int64(0))
+        if spec.window:
+            visible = ops.logical_and(visible, ops.less(distances, np.int64(spec.window)))
+        masked = ops.select(visible, ops.multiply(scores, f32(spec.softmax_scale)), f32(-np.inf))
         mixed = ops.matmul(ops.softmax(masked, -1), all_values, False, False)
         return reshape(ops.transpose(mixed, ints(2, 0, 1, 3)), 0, width(queries))
 
-    def _angles(self, name: str) -> ov.Output:
-        half = self.input(name, [-1, len(self._model.attention.frequencies)])
-        return reshape(ops.concat([half, half], -1), 0, 1, 1, 2 * width(half))
+    def _angles(self, name: str, pairs: int) -> ov.Output:
+        half = self.input(name, [-1, pairs])
+        return reshape(ops.concat([half, half], -1), 0, 1, 1, 2 * pairs)
 
-    def _convolve(self, x: ov.Output, weights: ov.Output, shape: DeltaNet, layer: int) -> ov.Output:
-        window = ops.concat([self.input(f"window.{layer}", [shape.taps - 1, shape.channels]), x], 0)
-        newest = ops.slice(window, ints(1 - shape.taps), ints(np.iinfo(np.int64).max), ints(1), ints(0))
-        self._outputs[f"next_window.{layer}"] = newest.output(0)
-        signal = reshape(ops.transpose(window, ints(1, 0)), 1, shape.channels, -1)
-        mixed = ops.group_convolution(signal, reshape(weights, shape.channels, 1, 1, shape.taps), [1], [0], [0], [1])
-        return ops.transpose(reshape(mixed, shape.channels, -1), ints(1, 0)).output(0)
+    def _convolve(self, x: ov.Output, weights: ov.Output, spec: DeltaNet, layer: int) -> ov.Output:
+        window = ops.concat([self.input(f"window.{layer}", [spec.taps - 1, spec.channels]), x], 0)
+        self._outputs[f"next_window.{layer}"] = _last(window, spec.taps - 1)
+        signal = reshape(ops.transpose(window, ints(1, 0)), 1, spec.channels, -1)
+        mixed = ops.group_convolution(signal, reshape(weights, spec.channels, 1, 1, spec.taps), [1], [0], [0], [1])
+        return ops.transpose(reshape(mixed, spec.channels, -1), ints(1, 0)).output(0)
 
     def _delta_rule(
         self,
@@ -67,26 +73,26 @@ class StoredForm(GraphForm):
         values: ov.Output,
         log_decay: ov.Output,
         beta: ov.Output,
-        shape: DeltaNet,
+        spec: DeltaNet,
         layer: int,
     ) -> ov.Output:
-        heads = shape.value_heads
-        key_head_of = np.arange(heads) // (heads // shape.key_heads)
+        heads = spec.value_heads
+        key_head_of = np.arange(heads) // (heads // spec.key_heads)
 
         def per_value_head(x: ov.Output) -> ov.Output:
             unit = ops.normalize_l2(x, ints(-1), L2_EPSILON, "add")
-            return reshape(ops.gather(unit, key_head_of, np.int64(1)), 0, heads, 1, shape.key_size)
+            return reshape(ops.gather(unit, key_head_of, np.int64(1)), 0, heads, 1, spec.key_size)
 
         sequences = [
-            ops.multiply(per_value_head(queries), f32(shape.key_size**-0.5)).output(0),
+            ops.multiply(per_value_head(queries), f32(spec.key_size**-0.5)).output(0),
             per_value_head(keys),
-            reshape(values, 0, heads, 1, shape.value_size),
+            reshape(values, 0, heads, 1, spec.value_size),
             reshape(ops.exp(log_decay), 0, heads, 1, 1),
             reshape(beta, 0, heads, 1, 1),
         ]
         slices = [ops.parameter([1, heads, 1, width(sequence)], ov.Type.f32) for sequence in sequences]
         query, key, value, decay, strength = slices
-        state_shape = [1, heads, shape.key_size, shape.value_size]
+        state_shape = [1, heads, spec.key_size, spec.value_size]
         state = ops.parameter(state_shape, ov.Type.f32)
         decayed = ops.multiply(state, decay)
         delta = ops.multiply(ops.subtract(value, ops.matmul(key, decayed, False, False)), strength)

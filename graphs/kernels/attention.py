@@ -1,15 +1,16 @@
-"""Causal attention over paged keys and values.
+"""Causal attention over paged keys and values, with or without a sliding window.
 
 A block of the cache holds, for each key head, keys as [size, BLOCK] and values as [BLOCK, padded size],
 so that both are panels for the float tile. Queries are cut into tiles of a few tokens, and all the query
 heads of a key head go through together. When tiles are too few for the threads, the keys are split too.
 """
 
-import math
 from functools import cache
 
+import numpy as np
+
 from ovserve.graphs.batch import BLOCK_TOKENS as BLOCK
-from ovserve.graphs.batch import Batch
+from ovserve.graphs.batch import BlockTables
 from ovserve.graphs.kernels.compiler import Bytes, Floats, Ints, Kernel, Longs, at, kernel
 from ovserve.graphs.kernels.isa import ISAS
 from ovserve.graphs.kernels.memory import round_up
@@ -39,10 +40,10 @@ def partial_shape(group: int, size: int) -> tuple[int, int]:
     return tile_tokens(group) * group, padded_size(size) + _STATISTICS
 
 
-def plan_tiles(batch: Batch, group: int) -> list[tuple[int, int, int, int]]:
+def plan_tiles(token_begins: np.ndarray, tables: BlockTables, group: int) -> list[tuple[int, int, int, int]]:
     step = tile_tokens(group)
-    begins = batch.begins.tolist()
-    sequences = zip(begins, begins[1:], batch.past.tolist(), batch.block_begins.tolist(), strict=False)
+    begins = token_begins.tolist()
+    sequences = zip(begins, begins[1:], tables.past.tolist(), tables.begins.tolist(), strict=False)
     return [
         (token, min(step, end - token), past + token - begin, blocks)
         for begin, end, past, blocks in sequences
@@ -84,9 +85,9 @@ def store(size: int, float_size: int) -> Kernel:
 
 
 @cache
-def attend(isa: str, size: int, group: int, float_size: int) -> Kernel:
+def attend(isa: str, size: int, group: int, float_size: int, scale: float, window: int) -> Kernel:
     """Unnormalised results of one share of the keys. One job for each tile, split and key head."""
-    panel, padded, scale = ISAS[isa].panel, padded_size(size), 1 / math.sqrt(size)
+    panel, padded = ISAS[isa].panel, padded_size(size)
     max_rows, row_size = partial_shape(group, size)
 
     def attend(
@@ -117,9 +118,10 @@ def attend(isa: str, size: int, group: int, float_size: int) -> Kernel:
                 results[row * row_size + padded] = _LOWEST
 
             seen = tile[_POSITION] + tile[_LENGTH]
-            share = -(-seen // (splits * BLOCK)) * BLOCK
-            stop = min(seen, (split + 1) * share)
-            for start in range(split * share, stop, _SPAN):
+            skipped = max(0, tile[_POSITION] + 1 - window) // BLOCK * BLOCK if window else 0
+            share = -(-(seen - skipped) // (splits * BLOCK)) * BLOCK
+            stop = min(seen, skipped + (split + 1) * share)
+            for start in range(skipped + split * share, stop, _SPAN):
                 count = min(_SPAN, stop - start)
                 pages = at(blocks, tile[_BLOCKS] + start // BLOCK)
                 for key in range(0, count, panel):
@@ -129,15 +131,19 @@ def attend(isa: str, size: int, group: int, float_size: int) -> Kernel:
 
                 for row in range(rows):
                     weights, result = at(scores, row * _SPAN), at(results, row * row_size)
-                    visible = max(0, min(count, tile[_POSITION] + row // group + 1 - start))
+                    end = tile[_POSITION] + row // group + 1 - start
+                    behind = max(0, min(count, end - window)) if window else 0
+                    visible, scored = max(0, min(count, end)) - behind, at(weights, behind)
                     peak = result[padded]
                     for i in range(visible):
-                        peak = larger(peak, weights[i])
+                        peak = larger(peak, scored[i])
                     total = f32(0)
                     for i in range(visible):
-                        weights[i] = exp(weights[i] - peak)
-                        total += weights[i]
-                    for i in range(visible, count):
+                        scored[i] = exp(scored[i] - peak)
+                        total += scored[i]
+                    for i in range(behind):
+                        weights[i] = 0
+                    for i in range(behind + visible, count):
                         weights[i] = 0
                     shrink = exp(result[padded] - peak)
                     for i in range(padded):

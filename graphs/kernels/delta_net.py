@@ -1,7 +1,7 @@
 """Gated DeltaNet: a causal convolution, then the delta rule on a matrix of state for each value head.
 
-Both kernels follow the row contract of `Batch`: they read one row of state and write one or more.
-A row of state is [value heads, strips, key size, STRIP]. The columns of the matrix don't interact,
+Both kernels follow the contract of `Batch`: they read one slot of state and write one or more.
+A slot of state is [value heads, strips, key size, STRIP]. The columns of the matrix don't interact,
 so one strip of them stays in the L1 cache while all of a sequence's tokens pass over it.
 """
 
@@ -21,7 +21,7 @@ _COLUMNS = vector(F32, STRIP)
 _L2_EPSILON = 1e-6
 
 
-def slot_size(key_size: int, value_size: int) -> int:
+def head_pitch(key_size: int, value_size: int) -> int:
     """Floats kept for one token of one head, between the two kernels."""
     return round_up(max(key_size, value_size), STRIP)
 
@@ -32,7 +32,7 @@ def state_shape(value_heads: int, key_size: int, value_size: int) -> tuple[int, 
 
 @helper
 def _write_index(past: int, interval: int, token: int) -> int:
-    """Which of a sequence's rows gets the state after its new token number `token`."""
+    """Which of a sequence's slots gets the state after its new token number `token`."""
     return 1 + (past % interval + token) // interval if interval else 1
 
 
@@ -85,7 +85,7 @@ def _update(
 @cache
 def convolve(key_size: int, value_size: int, taps: int) -> Kernel:
     """Convolution, SiLU and the norms of queries and keys. One job for each sequence and head of q, k or v."""
-    slot = slot_size(key_size, value_size)
+    pitch = head_pitch(key_size, value_size)
 
     def convolve(
         first: int,
@@ -93,8 +93,8 @@ def convolve(key_size: int, value_size: int, taps: int) -> Kernel:
         window: Floats,
         begins: Ints,
         past: Ints,
-        rows: Ints,
-        row_begins: Ints,
+        slots: Ints,
+        slot_begins: Ints,
         intervals: Ints,
         key_heads: int,
         value_heads: int,
@@ -112,19 +112,19 @@ def convolve(key_size: int, value_size: int, taps: int) -> Kernel:
             size = key_size if head < 2 * key_heads else value_size
             channel = head * key_size + max(0, head - 2 * key_heads) * (value_size - key_size)
             begin, count = begins[sequence], begins[sequence + 1] - begins[sequence]
-            own_rows = at(rows, row_begins[sequence])
+            own_slots = at(slots, slot_begins[sequence])
 
             for i in range(taps - 1):
-                copy(at(history, (own_rows[0] * (taps - 1) + i) * channels + channel), at(window, i * slot), size)
+                copy(at(history, (own_slots[0] * (taps - 1) + i) * channels + channel), at(window, i * pitch), size)
             for token in range(count):
-                copy(at(x, (begin + token) * stride + channel), at(window, (taps - 1 + token) * slot), size)
+                copy(at(x, (begin + token) * stride + channel), at(window, (taps - 1 + token) * pitch), size)
 
             for token in range(count):
-                inputs, target = at(window, token * slot), at(out, (head * max_tokens + begin + token) * slot)
+                inputs, target = at(window, token * pitch), at(out, (head * max_tokens + begin + token) * pitch)
                 for j in range(size):
                     total = f32(0)
                     for i in range(taps):
-                        total += inputs[i * slot + j] * weights[i * channels + channel + j]
+                        total += inputs[i * pitch + j] * weights[i * channels + channel + j]
                     target[j] = total * sigmoid(total)
                 if head < 2 * key_heads:
                     squares = sum_of_squares(target, size) + f32(_L2_EPSILON)
@@ -135,8 +135,8 @@ def convolve(key_size: int, value_size: int, taps: int) -> Kernel:
                 index = _write_index(past[sequence], intervals[sequence], token)
                 if token == count - 1 or index != _write_index(past[sequence], intervals[sequence], token + 1):
                     for i in range(taps - 1):
-                        saved = at(history, (own_rows[index] * (taps - 1) + i) * channels + channel)
-                        copy(at(inputs, (i + 1) * slot), saved, size)
+                        saved = at(history, (own_slots[index] * (taps - 1) + i) * channels + channel)
+                        copy(at(inputs, (i + 1) * pitch), saved, size)
 
     return kernel(convolve)
 
@@ -144,7 +144,7 @@ def convolve(key_size: int, value_size: int, taps: int) -> Kernel:
 @cache
 def recur(key_size: int, value_size: int, epsilon: float) -> Kernel:
     """The gates, the delta rule and the gated norm. One job for each sequence and value head."""
-    slot = slot_size(key_size, value_size)
+    pitch = head_pitch(key_size, value_size)
     _, strips, _, _ = state_shape(1, key_size, value_size)
 
     def recur(
@@ -153,8 +153,8 @@ def recur(key_size: int, value_size: int, epsilon: float) -> Kernel:
         scratch: Floats,
         begins: Ints,
         past: Ints,
-        rows: Ints,
-        row_begins: Ints,
+        slots: Ints,
+        slot_begins: Ints,
         intervals: Ints,
         key_heads: int,
         value_heads: int,
@@ -172,14 +172,14 @@ def recur(key_size: int, value_size: int, epsilon: float) -> Kernel:
     ) -> None:
         recalled, decays, betas = scratch, at(scratch, STRIP), at(scratch, STRIP + max_tokens)
         working = at(scratch, (2 + 2 * max_tokens // STRIP) * STRIP)
-        row_size = value_heads * strips * key_size * STRIP
+        state_size = value_heads * strips * key_size * STRIP
         for job in range(first, last):
             sequence, head = job // value_heads, job % value_heads
             begin, count = begins[sequence], begins[sequence + 1] - begins[sequence]
-            own_rows, key_head = at(rows, row_begins[sequence]), head // (value_heads // key_heads)
-            queries = at(mixed, (key_head * max_tokens + begin) * slot)
-            keys = at(queries, key_heads * max_tokens * slot)
-            values = at(mixed, ((2 * key_heads + head) * max_tokens + begin) * slot)
+            own_slots, key_head = at(slots, slot_begins[sequence]), head // (value_heads // key_heads)
+            queries = at(mixed, (key_head * max_tokens + begin) * pitch)
+            keys = at(queries, key_heads * max_tokens * pitch)
+            values = at(mixed, ((2 * key_heads + head) * max_tokens + begin) * pitch)
 
             for token in range(count):
                 rate = a[(begin + token) * rate_stride + head] + decay_bias[head]
@@ -189,15 +189,15 @@ def recur(key_size: int, value_size: int, epsilon: float) -> Kernel:
 
             for strip in range(strips):
                 table = at(state, (head * strips + strip) * key_size * STRIP)
-                source = at(table, own_rows[0] * row_size)
+                source = at(table, own_slots[0] * state_size)
                 _recall(source, key_size, keys, recalled)
                 for token in range(count):
-                    target = at(table, own_rows[_write_index(past[sequence], intervals[sequence], token)] * row_size)
-                    query, key = at(queries, token * slot), at(keys, token * slot)
-                    next_key = at(keys, min(token + 1, count - 1) * slot)
-                    value = at(values, token * slot + strip * STRIP)
+                    target = at(table, own_slots[_write_index(past[sequence], intervals[sequence], token)] * state_size)
+                    query, key = at(queries, token * pitch), at(keys, token * pitch)
+                    next_key = at(keys, min(token + 1, count - 1) * pitch)
+                    value = at(values, token * pitch + strip * STRIP)
                     decay, beta = decays[token], betas[token]
-                    # Each draft's state goes to a row of its own, and most of those are never read.
+                    # Each draft's state goes to a slot of its own, and most of those are never read.
                     if intervals[sequence] == 1 and token:
                         _update(
                             True, source, working, target, key_size, decay, beta, query, key, next_key, value, recalled
@@ -210,7 +210,7 @@ def recur(key_size: int, value_size: int, epsilon: float) -> Kernel:
                         source = target
 
             for token in range(count):
-                output, gates = at(values, token * slot), at(z, (begin + token) * stride + head * value_size)
+                output, gates = at(values, token * pitch), at(z, (begin + token) * stride + head * value_size)
                 scale = f32(1) / np.sqrt(sum_of_squares(output, value_size) / f32(value_size) + f32(epsilon))
                 for j in range(value_size):
                     gates[j] *= sigmoid(gates[j]) * output[j] * scale * gain[j]

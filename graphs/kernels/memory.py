@@ -16,7 +16,7 @@ def reserve(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 
 
 class Cache(np.ndarray):
-    """Blocks or rows. Each is committed when it is indexed, and must be given to `commit` before a kernel uses it."""
+    """Blocks or slots. Each is committed when it is indexed, and must be given to `commit` before a kernel uses it."""
 
     _absent: np.ndarray | None = None  # by entry. A view has none, and nor does a system that needs no commits.
 

@@ -57,7 +57,7 @@ Argument = np.ndarray | Count | int
 
 
 class Program:
-    _MAX_COUNTS = 16
+    _MAX_COUNTS = 64
 
     def __init__(self, team: Team) -> None:
         self._team = team

@@ -7,6 +7,9 @@ import numpy as np
 from ovserve.graphs.kernels.compiler import Bytes, Floats, Ints, Kernel, at, kernel
 from ovserve.graphs.kernels.scalar import copy, f32, sigmoid, sum_of_squares
 
+_GELU_LINEAR = 2 * (2 / np.pi) ** 0.5
+_GELU_CUBIC = _GELU_LINEAR * 0.044715
+
 
 @cache
 def rms_norm(epsilon: float) -> Kernel:
@@ -53,8 +56,9 @@ def rotate() -> Kernel:
 
 
 @cache
-def gate(silu: bool, single: bool) -> Kernel:
-    """In place: x *= sigmoid(gates), or x *= silu(gates). A row may have a single gate."""
+def gate(activation: str, single: bool) -> Kernel:
+    """In place: x *= activation(gates). A row may have a single gate."""
+    silu, gelu = activation == "silu", activation == "gelu_tanh"
 
     def gate(
         first: int, last: int, _scratch: Bytes, x: Floats, stride: int, gates: Floats, gate_stride: int, width: int
@@ -63,7 +67,10 @@ def gate(silu: bool, single: bool) -> Kernel:
             values, row_gates = at(x, row * stride), at(gates, row * gate_stride)
             for i in range(width):
                 g = row_gates[0 if single else i]
-                values[i] *= sigmoid(g) * g if silu else sigmoid(g)
+                if gelu:  # (1 + tanh(u)) / 2 is sigmoid(2u)
+                    values[i] *= sigmoid(g * (f32(_GELU_LINEAR) + f32(_GELU_CUBIC) * g * g)) * g
+                else:
+                    values[i] *= sigmoid(g) * g if silu else sigmoid(g)
 
     return kernel(gate)
 
@@ -81,14 +88,18 @@ def scale_columns() -> Kernel:
 
 
 @cache
-def add_bias() -> Kernel:
-    def add_bias(first: int, last: int, _scratch: Bytes, x: Floats, stride: int, width: int, bias: Floats) -> None:
-        for row in range(first, last):
-            values = at(x, row * stride)
-            for i in range(width):
-                values[i] += bias[i]
+def add() -> Kernel:
+    """In place. With a stride of 0, every row gets the same terms."""
 
-    return kernel(add_bias)
+    def add(
+        first: int, last: int, _scratch: Bytes, x: Floats, stride: int, terms: Floats, term_stride: int, width: int
+    ) -> None:
+        for row in range(first, last):
+            values, row_terms = at(x, row * stride), at(terms, row * term_stride)
+            for i in range(width):
+                values[i] += row_terms[i]
+
+    return kernel(add)
 
 
 @cache

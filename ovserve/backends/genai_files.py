@@ -6,10 +6,10 @@ import numpy as np
 
 from ovserve.chat.formats import read_format
 from ovserve.common.manifest import DETOKENIZER, EXPORTED_MODEL, MANIFEST, TOKENIZER, TextSettings, read_record
-from ovserve.converters.text_only import named
 from ovserve.engine.grammar_tokenizer import grammar_tokenizer
 from ovserve.errors import ModelError, RequestError, reason_for
 from ovserve.graphs.runtime import core, ops, ov, text_core
+from ovserve.graphs.surgery import named
 
 VOCABULARY = "vocabulary"
 

@@ -12,7 +12,6 @@ from ovserve.converters.source import FolderSource
 from ovserve.engine.engine import Engine
 from ovserve.engine.handoff import RemoteWorkers
 from ovserve.engine.stored_model import StoredModel
-from ovserve.graphs.kernels.isa import best_isa
 from ovserve.placement.contexts import steady_context
 from ovserve.placement.gpus import find_gpu
 from ovserve.placement.loader import Loader
@@ -31,8 +30,7 @@ class NativeBackend(GenerationBackend):
         self._unfixed = settings.context_ceiling
 
     def loader(self, ram: int, on_gpu: int = 0) -> Loader:
-        planner = Planner(self._size, self._settings, ram, self._gpu, granted=on_gpu, maps_experts=bool(best_isa()))
-        return Loader(self.stored, planner)
+        return Loader(self.stored, Planner.here(self._size, self._settings, ram, self._gpu, on_gpu))
 
     def needs(self, ram: int) -> Needs:
         """A server first asks with all of its RAM, and that fixes a context which has only a ceiling."""
@@ -56,7 +54,7 @@ class NativeBackend(GenerationBackend):
             self.stored, runner, plan.capacity, plan.context_length, self._settings, helpers or RemoteWorkers()
         )
         warm_up(engine, self.stored.folder)
-        devices = Counter(plan.gpu if stage.device == "GPU" else "the CPU" for stage in plan.stages)
+        devices = Counter(plan.gpu if stage.offloaded else "the CPU" for stage in plan.stages)
         logger.info(
             "%s has %s: a context of %d tokens, %d clients at once",
             *(self.stored.folder, " and ".join(f"{count} stages on {name}" for name, count in devices.items())),

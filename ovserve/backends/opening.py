@@ -11,7 +11,7 @@ from ovserve.common.manifest import CONFIG, Task
 from ovserve.converters.source import FolderSource
 from ovserve.converters.tasks import read_task
 from ovserve.errors import ModelError
-from ovserve.graphs.families import has_graph
+from ovserve.graphs.families import adopts_export
 from ovserve.repository.layouts import Version, check_complete
 from ovserve.repository.verification import verify
 
@@ -67,5 +67,5 @@ def task_of(version: Version, config: ModelConfig) -> Task:
 def is_native(version: Version, config: EngineConfig) -> bool:
     """Whether an LLM runs on our own engine."""
     return config.engine == "auto" and (
-        version.kind == "converted" or has_graph(FolderSource(version.files).read_json(CONFIG))
+        version.kind == "converted" or adopts_export(FolderSource(version.files).read_json(CONFIG))
     )

@@ -11,17 +11,9 @@ from ovserve.common.config import EncoderConfig
 from ovserve.common.tensors import TEXT, Port, Signature, Tensor
 from ovserve.converters.source import Source
 from ovserve.errors import ModelError, RequestError
+from ovserve.graphs.architecture import RerankPrompt
+from ovserve.graphs.families import family_of
 from ovserve.graphs.runtime import ops, ov
-
-# The prompt that Qwen3-Reranker was trained on, from its model card.
-_QWEN_OPENING = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
-    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
-)
-_QWEN_QUERY = (
-    "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n<Query>: {}\n<Document>:"
-)
-_QWEN_CLOSING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 
 
 class Reranker:
@@ -35,19 +27,21 @@ class Reranker:
         self._text, self._max_chunks = EncoderText(source, settings), settings.max_chunks
         self.pad_token, tokenizer = self._text.pad_token, self._text.tokenizer
         logits = next((port for port in model.outputs if self.output in port.names), None)
-        prompted, causal = self._text.config.get("model_type") == "qwen3", logits and len(logits.partial_shape) == 3
-        if not logits or (causal and not prompted):
-            raise ModelError(f"{source.name} is neither a cross-encoder nor a Qwen3 reranker.")
-        self._prompted, self._frame = prompted, _qwen_frame(tokenizer) if prompted else self._text.frame(pair=True)
-        self._answers = [tokenizer.encode(word, add_special_tokens=False).ids[0] for word in ("no", "yes") if causal]
+        family, causal = family_of(self._text.config), logits and len(logits.partial_shape) == 3
+        self._prompt = prompt = family.rerank_prompt if family else None
+        if not logits or (causal and not prompt):
+            raise ModelError(f"{source.name} is neither a cross-encoder nor a reranker whose prompt ovserve knows.")
+        self._frame = _prompt_frame(tokenizer, prompt) if prompt else self._text.frame(pair=True)
+        words = prompt.answers if prompt and causal else ()
+        self._answers = [tokenizer.encode(word, add_special_tokens=False).ids[0] for word in words]
         if causal:
             _score_last_token_only(model, logits)
 
     def rows(self, inputs: Mapping[str, Tensor]) -> list[Row]:
         """A long document is read in windows, and gets the score of its best."""
         (query,), documents = inputs["query"].texts(), inputs["documents"].texts()
-        if self._prompted:
-            query, documents = _QWEN_QUERY.format(query), [f" {document}" for document in documents]
+        if self._prompt:
+            query, documents = self._prompt.query.format(query), [f" {document}" for document in documents]
         (asked,), room = self._text.encode([query], "query"), self._text.context_length - len(self._frame)
         if len(asked) > room // 2:
             raise RequestError(f"The query has {len(asked)} tokens, but the model takes {room // 2}.", "query")
@@ -76,11 +70,11 @@ class Reranker:
         return {"scores": Tensor.of(scores), "num_input_tokens": Tensor.of(tokens)}
 
 
-def _qwen_frame(tokenizer: Tokenizer) -> Frame:
+def _prompt_frame(tokenizer: Tokenizer, prompt: RerankPrompt) -> Frame:
     tokenizer.encode_special_tokens = False
     opening, closing = (
         [(token, 0, None) for token in tokenizer.encode(text, add_special_tokens=False).ids]
-        for text in (_QWEN_OPENING, _QWEN_CLOSING)
+        for text in (prompt.opening, prompt.closing)
     )
     tokenizer.encode_special_tokens = True
     return Frame([*opening, (0, 0, 0), (0, 0, 1), *closing])

@@ -7,10 +7,12 @@ from importlib.resources import files
 import numpy as np
 
 from ovserve.backends.native import NativeBackend
-from ovserve.engine.batching import build_batch
+from ovserve.engine.cache.manager import CacheManager
+from ovserve.engine.cache.prefix_cache import Match
+from ovserve.engine.execution.batching import build_batch
 from ovserve.engine.sampler import RESCORED, best
 from ovserve.engine.sequence import Chunk, Sequence
-from ovserve.engine.space import blocks_for
+from ovserve.errors import ModelError
 from ovserve.graphs.kernels.rescoring import rescore
 
 PASSAGE_TOKENS = 384
@@ -32,24 +34,29 @@ def sample_texts() -> dict[str, str]:
     }
 
 
-def passage_scores(backend: NativeBackend, ram: int, passages: list[list[int]]) -> Iterator[np.ndarray]:
+def passage_logits(backend: NativeBackend, ram: int, passages: list[list[int]]) -> Iterator[np.ndarray]:
     """What the sampler would see after each token of each passage."""
     (runner, plan), stored = backend.loader(ram).load(), backend.stored
     rescoring, embeddings = stored.manifest.rescoring_stage, stored.table("embeddings")
 
-    def score(chunk: Chunk) -> np.ndarray:
+    def logits_of(chunk: Chunk) -> np.ndarray:
         batch = replace(build_batch([chunk]), picked=np.arange(chunk.count, dtype=np.int32))
-        final, scores = runner.forward(batch, embeddings.decompress(batch.tokens))
-        scores = scores[:, : stored.manifest.vocabulary.size].copy()
-        for row, state in zip(scores, final, strict=True) if rescoring else ():
+        final, logits = runner.forward(batch, embeddings.decompress(batch.tokens))
+        logits = logits[:, : stored.manifest.vocabulary.size].copy()
+        for row, state in zip(logits, final, strict=True) if rescoring else ():
             candidates = best(row, RESCORED)
             row[candidates] = rescore(stored.table(str(rescoring)), candidates, state)
-        return scores
+        return logits
 
-    step = min(STEP_TOKENS, plan.capacity.sequences)
+    step, cache = min(STEP_TOKENS, plan.capacity.sequences), CacheManager(plan.capacity, prefix_caching=False)
     for tokens in passages:
-        sequence, starts = Sequence(tokens, 0, list(range(blocks_for(len(tokens)))), row=1), range(0, len(tokens), step)
-        yield np.concatenate([score(Chunk(sequence, start, min(step, len(tokens) - start))) for start in starts])
+        sequence, parts = Sequence(tokens), []
+        if not cache.allocate(sequence, Match()):
+            raise ModelError(f"The caches have no room for a passage of {len(tokens)} tokens.")
+        while sequence.pending and cache.extend(sequence):
+            parts.append(logits_of(cache.advance(sequence, min(step, sequence.pending))))
+        cache.free(sequence, keep=False)
+        yield np.concatenate(parts)
 
 
 def divergence(expected: np.ndarray, found: np.ndarray) -> Divergence:

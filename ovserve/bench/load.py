@@ -12,7 +12,7 @@ import aiohttp
 
 from ovserve.bench.prompts import unique_prompt
 
-# What Qwen recommends for replies without thinking. min_p is named because servers' defaults differ.
+# Typical of a chat without thinking. min_p is named because servers' defaults differ.
 SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "min_p": 0.0, "presence_penalty": 1.5}
 _SILENCE_SECONDS = 900
 

@@ -16,7 +16,6 @@ from ovserve.common.config import EngineConfig, ModelConfig
 from ovserve.engine.engine import Engine
 from ovserve.engine.handoff import RemoteWorkers
 from ovserve.errors import ModelError, format_size
-from ovserve.graphs.kernels.isa import best_isa
 from ovserve.placement import gpus
 from ovserve.repository.repository import Repository
 from ovserve.system.machine import usable_memory
@@ -34,10 +33,11 @@ def check(options: Namespace) -> None:
     loader.recheck = True
     runner, plan = loader.load()
     rows = [("load", f"{time.monotonic() - started:.1f} s", "")]
-    rows.append(("CPU kernels", isa.name if (isa := best_isa()) else "none: OpenVINO's ops", ""))
+    rows.append(("CPU kernels", isa.name if (isa := loader.planner.host.isa) else "none: OpenVINO's ops", ""))
     print_plan(plan)
 
-    if (gpu := loader.planner.gpu) and loader.findings:
+    gpu = device.hardware if (device := loader.planner.accelerator) else None
+    if gpu and loader.findings:
         rows.append(("GPU driver", gpus.driver_version(gpu), ""))
     for subject, finding in loader.findings.items():
         result = finding.failure or f"error against the CPU {finding.error:.4f}"

@@ -8,7 +8,7 @@ import numpy as np
 
 from ovserve.backends.native import NativeBackend
 from ovserve.backends.opening import open_backend
-from ovserve.bench.divergence import PASSAGE_TOKENS, Divergence, combined, divergence, passage_scores, sample_texts
+from ovserve.bench.divergence import PASSAGE_TOKENS, Divergence, combined, divergence, passage_logits, sample_texts
 from ovserve.chat.tokenizer import Tokenizer
 from ovserve.cli.common import given_fields, print_table
 from ovserve.common.config import EngineConfig, ModelConfig
@@ -34,13 +34,13 @@ def compare(options: Namespace) -> None:
     # One model is in memory at a time, and the first one's scores wait on disk.
     found: dict[str, list[Divergence]] = {}
     with tempfile.TemporaryFile() as kept:
-        for scores in passage_scores(
+        for scores in passage_logits(
             reference, usable_memory(settings.memory_limit), [tokens for _, tokens in passages]
         ):
             np.save(kept, scores)
         kept.seek(0)
         for index, scores in enumerate(
-            passage_scores(other, usable_memory(settings.memory_limit), [t for _, t in passages])
+            passage_logits(other, usable_memory(settings.memory_limit), [t for _, t in passages])
         ):
             found.setdefault(passages[index][0], []).append(divergence(np.load(kept), scores))
     totals = {name: combined(parts) for name, parts in found.items()}

@@ -1,6 +1,7 @@
 """`plan`."""
 
 from argparse import Namespace
+from dataclasses import replace
 
 import msgspec
 
@@ -9,7 +10,7 @@ from ovserve.common.config import EngineConfig
 from ovserve.converters.addresses import open_source
 from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import ModelError, format_size
-from ovserve.graphs.kernels.isa import best_isa
+from ovserve.graphs.kernels.isa import ISAS
 from ovserve.placement import gpus, sizes
 from ovserve.placement.plan import Plan
 from ovserve.placement.planner import Planner
@@ -35,7 +36,10 @@ def plan(options: Namespace) -> None:
         # A profile stands for another machine, which may have more memory than this one.
         ram = settings.memory_limit or machine.available_memory()
         gpu = None if settings.device == "CPU" else gpus.read_profile(options.profile, ram)
-    result = Planner(size, settings, ram, gpu, maps_experts=bool(options.profile or best_isa())).plan()
+    planner = Planner.here(size, settings, ram, gpu)
+    if options.profile:  # whose CPU is taken to be one that our kernels cover
+        planner.host = replace(planner.host, isa=ISAS["avx2"])
+    result = planner.plan()
     if options.json:
         print(msgspec.json.format(msgspec.json.encode(result), indent=1).decode())
     else:

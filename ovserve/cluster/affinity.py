@@ -39,9 +39,9 @@ def prefix_hashes(keys: np.ndarray, salt: str, lengths: Iterable[int]) -> set[Pr
     return hashes
 
 
-def resumable_lengths(length: int, *, recurrent: bool) -> list[int]:
-    """Recurrent state serves only the prefix that it was saved after. Keys and values alone serve any."""
-    return [length] if recurrent else [*_SHORT_STRIDES, *range(_STRIDE, length, _STRIDE), length]
+def resumable_lengths(length: int, *, any_prefix: bool) -> list[int]:
+    """A snapshot of state or of a sliding window serves only the prefix that it was taken after."""
+    return [*_SHORT_STRIDES, *range(_STRIDE, length, _STRIDE), length] if any_prefix else [length]
 
 
 def rank(hint: Hint, replicas: list[ReplicaState]) -> list[ReplicaState]:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ovserve.common.config import EngineConfig, parse_size, read_toml
-from ovserve.engine.scheduler import PROMPT_TOKENS_BESIDE_STREAMS
+from ovserve.engine.scheduler import PREFILL_TOKENS_BESIDE_DECODES
 
 Count = Annotated[int, Meta(ge=1)]
 RoleName = Literal["combined", "decode", "prefill", "encode"]
@@ -60,7 +60,7 @@ class Cluster(Struct, forbid_unknown_fields=True):
     address: Annotated[str, Meta(min_length=1)] | None = None  # of a Ray cluster to join
     context_length: Count | None = None
     image_pixels: Count | None = None
-    local_prompt_tokens: Annotated[int, Meta(ge=0)] = PROMPT_TOKENS_BESIDE_STREAMS
+    local_prompt_tokens: Annotated[int, Meta(ge=0)] = PREFILL_TOKENS_BESIDE_DECODES
     combined: Role | None = None
     decode: Role | None = None
     prefill: Role | None = None

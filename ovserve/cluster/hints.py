@@ -2,7 +2,7 @@
 
 from ovserve.cluster.affinity import Hint, PrefixHash, prefix_hashes, resumable_lengths
 from ovserve.common.events import Image, Prompt
-from ovserve.engine.prefix_cache import Entry
+from ovserve.engine.cache.prefix_cache import Entry
 from ovserve.engine.sequence import image_keys, prompt_keys
 
 
@@ -15,7 +15,7 @@ def image_hint(image: Image) -> Hint:
 
 
 def entry_hashes(entry: Entry) -> set[PrefixHash]:
-    return prefix_hashes(entry.keys, entry.salt, resumable_lengths(len(entry.keys), recurrent=bool(entry.rows)))
+    return prefix_hashes(entry.keys, entry.salt, resumable_lengths(len(entry.keys), any_prefix=entry.serves_any_prefix))
 
 
 def image_hashes(digest: bytes, tokens: int) -> set[PrefixHash]:

@@ -30,9 +30,9 @@ from ovserve.common.config import EngineConfig
 from ovserve.common.events import Cancel, Image, LocalEngine, Prompt
 from ovserve.common.request import SamplingParams
 from ovserve.common.status import Status
+from ovserve.engine.cache.prefix_cache import Entry
 from ovserve.engine.handoff import Handoff, RemoteWorkers
 from ovserve.engine.image_encoder import ImageEncoder
-from ovserve.engine.prefix_cache import Entry
 from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import ContextLengthError, EngineError, ModelError, RequestError, reason_for
 from ovserve.repository.layouts import Version
@@ -96,7 +96,7 @@ class EngineReplica:
         return Report(self._name, self._engine.status(), self._engine.context_length, self._engine.lacks)
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        entries = list(self._native.scheduler.cache.entries) if self._native else []
+        entries = list(self._native.cache.prefixes.entries) if self._native else []
         self._hashes = {entry: self._hashes.get(entry) or entry_hashes(entry) for entry in entries}
         return {"hashes": frozenset[PrefixHash]().union(*self._hashes.values())}
 

@@ -8,11 +8,11 @@ from ovserve.engine.sequence import Sequence
 # A sequence keeps its place for this many steps before one that has none can take it.
 TURN_STEPS = 256
 # It keeps it longer for each token that it had to compute, or would have to again, so that turns can't thrash.
-_PROMPT_TOKENS_FOR_A_STEP = 4
+_PREFILL_TOKENS_FOR_A_STEP = 4
 
 
 def turn_end(step: int, pending: int) -> int:
-    return step + max(TURN_STEPS, pending // _PROMPT_TOKENS_FOR_A_STEP)
+    return step + max(TURN_STEPS, pending // _PREFILL_TOKENS_FOR_A_STEP)
 
 
 def shares(running: Iterable[Sequence]) -> Counter[int]:
@@ -50,7 +50,7 @@ def victim_for(waiter: Sequence, running: list[Sequence], step: int, *, stays_ca
     if held[waiter.request] or step < waiter.waiting_since + TURN_STEPS // 4:
         return None
     ends = {
-        sequence: sequence.turn_end + (0 if stays_cached else len(sequence.tokens) // _PROMPT_TOKENS_FOR_A_STEP)
+        sequence: sequence.turn_end + (0 if stays_cached else len(sequence.tokens) // _PREFILL_TOKENS_FOR_A_STEP)
         for sequence in running
         if sequence.pending == 1
     }

@@ -12,8 +12,8 @@ from ovserve.common.events import Image
 from ovserve.common.status import StepClock
 from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import EngineError
+from ovserve.graphs.extras import VISION
 from ovserve.graphs.runtime import EXACT_PROPERTIES, core, ov
-from ovserve.graphs.vision import STAGE, tower_inputs, tower_operations
 from ovserve.system import posix
 from ovserve.system.mapped_file import MappedFile, lend
 from ovserve.system.threads import ThreadPool
@@ -52,18 +52,18 @@ class ImageEncoder:
         return future
 
     def _encode(self, image: Image) -> np.ndarray:
-        shape, images = self._stored.architecture.vision, self._stored.manifest.images
-        assert shape and images
+        tower, images = self._stored.architecture.vision, self._stored.manifest.images
+        assert tower and images
         with self.clock.step():
             model, tokens = self.load(), image.end - image.start
-        pixels = np.frombuffer(image.pixels, np.uint8).reshape(image.rows * shape.token_side, -1, 3)
+        pixels = np.frombuffer(image.pixels, np.uint8).reshape(image.rows * tower.token_side, -1, 3)
         mean, deviation = np.array([images.mean, images.deviation], np.float32)
         self.computed += tokens
-        with self.clock.step(max(1, tower_operations(shape, tokens) / _OPERATIONS_IN_A_STEP)):
-            features = model(tower_inputs(shape, (pixels / np.float32(255) - mean) / deviation))["features"]
+        with self.clock.step(max(1, tower.operations(tokens) / _OPERATIONS_IN_A_STEP)):
+            features = model(tower.inputs((pixels / np.float32(255) - mean) / deviation))["features"]
         posix.trim_heap()  # buffers of ever new sizes leave holes
         if self._pages and self._pages.lost:
-            raise EngineError(f"{STAGE}.bin was damaged while the model was loaded; mend it, and load it again")
+            raise EngineError(f"{VISION}.bin was damaged while the model was loaded; mend it, and load it again")
         return features
 
     def load(self) -> ov.CompiledModel:
@@ -71,16 +71,16 @@ class ImageEncoder:
 
     @cached_property
     def _model(self) -> ov.CompiledModel:
-        # This tower is reported to overflow in a GPU's float16.
+        # Towers are reported to overflow in a GPU's float16.
         on_cpu = self._device == "CPU"
         properties: dict[str, object] = dict(_ON_CPU) if on_cpu else {"INFERENCE_PRECISION_HINT": "f32"}
         if self._settings.threads and on_cpu:
             properties["INFERENCE_NUM_THREADS"] = self._settings.threads
         if self._settings.exact:
             properties |= EXACT_PROPERTIES
-        self._stored.verify(STAGE)
+        self._stored.verify(VISION)
         # OpenVINO's own mapping would end the process if the file were truncated.
-        self._pages = MappedFile.open(self._stored.folder / f"{STAGE}.bin")
+        self._pages = MappedFile.open(self._stored.folder / f"{VISION}.bin")
         weights = ov.Tensor(lend(np.frombuffer(self._pages, np.uint8)), shared_memory=True)
-        model = core().read_model((self._stored.folder / f"{STAGE}.xml").read_text(encoding="utf-8"), weights)
+        model = core().read_model((self._stored.folder / f"{VISION}.xml").read_text(encoding="utf-8"), weights)
         return core().compile_model(model, self._device, properties)

@@ -13,7 +13,7 @@ from ovserve.errors import EngineError
 from ovserve.graphs.kernels.rescoring import rescore
 from ovserve.graphs.weights import Matrix
 
-# How many of a 4-bit head's best tokens are scored again at 8 bits.
+# How many of a 4-bit head's best tokens have their logits computed again at 8 bits.
 RESCORED = 256
 _LANES = 2048
 
@@ -21,67 +21,67 @@ _LANES = 2048
 class Sampler:
     def __init__(
         self,
-        options: SamplingParams,
+        params: SamplingParams,
         prompt: Prompt,
         index: int,
         table: Matrix | None,
         ends: frozenset[int] = frozenset(),
     ) -> None:
-        """`index` tells apart the replies that share a seed. `table` refines a 4-bit head's scores."""
-        self._options, self._table = options, table
-        self._adjustments, self._rules = Adjustments(options, prompt.tokens), Rules(prompt, options.min_tokens, ends)
-        self._random = np.random.default_rng(None if options.seed is None else [options.seed % 2**64, index])
+        """`index` tells apart the replies that share a seed. `table` refines a 4-bit head's logits."""
+        self._params, self._table = params, table
+        self._adjustments, self._rules = Adjustments(params, prompt.tokens), Rules(prompt, params.min_tokens, ends)
+        self._random = np.random.default_rng(None if params.seed is None else [params.seed % 2**64, index])
 
     def sample(
-        self, scores: np.ndarray, hidden: np.ndarray, allowed: np.ndarray | None = None, banned: Sequence[int] = ()
+        self, logits: np.ndarray, hidden: np.ndarray, allowed: np.ndarray | None = None, banned: Sequence[int] = ()
     ) -> Choice:
-        """`scores` has one entry for each real token, and is overwritten. `allowed` lists the ids to choose from."""
-        _check_finite(scores, hidden)
-        options, banned = self._options, [*self._rules.banned(), *banned]
+        """`logits` has one entry for each real token, and is overwritten. `allowed` lists the ids to choose from."""
+        _check_finite(logits, hidden)
+        params, banned = self._params, [*self._rules.banned(), *banned]
         allowed = allowed if self._rules.forced is None else np.array([self._rules.forced])
-        count = max(RESCORED, options.top_k if options.top_k < len(scores) else 0)
-        with self._adjustments.applied(scores, banned):
-            candidates = best(scores, count) if allowed is None else allowed[best(scores[allowed], count)]
+        count = max(RESCORED, params.top_k if params.top_k < len(logits) else 0)
+        with self._adjustments.applied(logits, banned):
+            candidates = best(logits, count) if allowed is None else allowed[best(logits[allowed], count)]
         # Logprobs describe the model itself, so they need its own best tokens too.
-        refined = candidates if options.logprobs is None else np.union1d(candidates, best(scores, RESCORED))
+        refined = candidates if params.logprobs is None else np.union1d(candidates, best(logits, RESCORED))
         if self._table is not None:
-            scores[refined] = rescore(self._table, refined, hidden)
-        with self._adjustments.applied(scores, banned):
-            token = self._choose(scores, candidates, allowed)
+            logits[refined] = rescore(self._table, refined, hidden)
+        with self._adjustments.applied(logits, banned):
+            token = self._choose(logits, candidates, allowed)
         self._adjustments.count(token)
         self._rules.count(token)
-        return Choice(token) if options.logprobs is None else _with_logprobs(token, scores, refined, options.logprobs)
+        return Choice(token) if params.logprobs is None else _with_logprobs(token, logits, refined, params.logprobs)
 
-    def score(self, token: int, scores: np.ndarray, hidden: np.ndarray) -> Choice:
-        """How likely a token of the prompt was, given the scores before it."""
-        _check_finite(scores, hidden)
-        refined = np.union1d(best(scores, RESCORED), [token])
+    def score(self, token: int, logits: np.ndarray, hidden: np.ndarray) -> Choice:
+        """How likely a token of the prompt was, given the logits before it."""
+        _check_finite(logits, hidden)
+        refined = np.union1d(best(logits, RESCORED), [token])
         if self._table is not None:
-            scores[refined] = rescore(self._table, refined, hidden)
-        choice = _with_logprobs(token, scores, refined, self._options.prompt_logprobs or 0)
-        return replace(choice, rank=1 + int(np.count_nonzero(scores > scores[token])))
+            logits[refined] = rescore(self._table, refined, hidden)
+        choice = _with_logprobs(token, logits, refined, self._params.prompt_logprobs or 0)
+        return replace(choice, rank=1 + int(np.count_nonzero(logits > logits[token])))
 
-    def _choose(self, scores: np.ndarray, candidates: np.ndarray, allowed: np.ndarray | None) -> int:
-        top_k = self._options.top_k
-        if self._options.temperature < GREEDY_BELOW:
-            return int(candidates[scores[candidates].argmax()])
-        if not 0 < top_k < len(scores):
-            return self._draw(scores) if allowed is None else int(allowed[self._draw(scores[allowed])])
-        kept = candidates[best(scores[candidates], top_k)]
-        return int(kept[self._draw(scores[kept])])
+    def _choose(self, logits: np.ndarray, candidates: np.ndarray, allowed: np.ndarray | None) -> int:
+        top_k = self._params.top_k
+        if self._params.temperature < GREEDY_BELOW:
+            return int(candidates[logits[candidates].argmax()])
+        if not 0 < top_k < len(logits):
+            return self._draw(logits) if allowed is None else int(allowed[self._draw(logits[allowed])])
+        kept = candidates[best(logits[candidates], top_k)]
+        return int(kept[self._draw(logits[kept])])
 
-    def _draw(self, scores: np.ndarray) -> int:
-        """Top-p by rejection: a draw stands if the tokens likelier than it weigh less than the nucleus."""
-        options = self._options
-        weights = scores - scores.max()
-        weights /= options.temperature
+    def _draw(self, logits: np.ndarray) -> int:
+        """Top-p by rejection: a draw is accepted if the tokens likelier than it weigh less than the nucleus."""
+        params = self._params
+        weights = logits - logits.max()
+        weights /= params.temperature
         np.exp(weights, out=weights)
-        nucleus = options.top_p * weights.sum()
-        if options.min_p:
-            weights *= weights >= options.min_p
+        nucleus = params.top_p * weights.sum()
+        if params.min_p:
+            weights *= weights >= params.min_p
         while True:
             index = _weighted_index(weights, self._random)
-            if options.top_p == 1:
+            if params.top_p == 1:
                 return index
             weights *= weights > weights[index]
             likelier = weights.sum()
@@ -89,19 +89,19 @@ class Sampler:
                 return index
 
 
-def best(scores: np.ndarray, count: int) -> np.ndarray:
-    """The indices of the `count` highest scores, in ascending order of index."""
-    if count <= _LANES // 4 and len(scores) >= 4 * _LANES:
+def best(logits: np.ndarray, count: int) -> np.ndarray:
+    """The indices of the `count` highest logits, in ascending order of index."""
+    if count <= _LANES // 4 and len(logits) >= 4 * _LANES:
         # The best of each lane is a different token, so the count-th of those is a floor for the winners.
-        peaks = scores[: len(scores) // _LANES * _LANES].reshape(-1, _LANES).max(axis=0)
-        indices = np.flatnonzero(scores >= np.partition(peaks, -count)[-count])
+        peaks = logits[: len(logits) // _LANES * _LANES].reshape(-1, _LANES).max(axis=0)
+        indices = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
     else:
-        indices = np.arange(len(scores))
-    return np.sort(indices[np.argpartition(scores[indices], -count)[-count:]]) if len(indices) > count else indices
+        indices = np.arange(len(logits))
+    return np.sort(indices[np.argpartition(logits[indices], -count)[-count:]]) if len(indices) > count else indices
 
 
-def _check_finite(scores: np.ndarray, hidden: np.ndarray) -> None:
-    if not (np.isfinite(hidden).all() and np.isfinite(scores.max())):
+def _check_finite(logits: np.ndarray, hidden: np.ndarray) -> None:
+    if not (np.isfinite(hidden).all() and np.isfinite(logits.max())):
         raise EngineError("The model produced a value that is not finite.")
 
 
@@ -114,9 +114,9 @@ def _weighted_index(weights: np.ndarray, random: np.random.Generator) -> int:
     return start + int(totals.searchsorted(random.random() * totals[-1], side="right"))
 
 
-def _with_logprobs(token: int, scores: np.ndarray, candidates: np.ndarray, count: int) -> Choice:
-    peak = scores.max()
-    log_total = float(peak + np.log(np.exp(scores - peak).sum()))
-    likeliest = candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
-    alternatives = tuple((int(other), float(scores[other]) - log_total) for other in likeliest)
-    return Choice(token, float(scores[token]) - log_total, alternatives)
+def _with_logprobs(token: int, logits: np.ndarray, candidates: np.ndarray, count: int) -> Choice:
+    peak = logits.max()
+    log_total = float(peak + np.log(np.exp(logits - peak).sum()))
+    likeliest = candidates[np.argsort(-logits[candidates], kind="stable")[:count]]
+    alternatives = tuple((int(other), float(logits[other]) - log_total) for other in likeliest)
+    return Choice(token, float(logits[token]) - log_total, alternatives)

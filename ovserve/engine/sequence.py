@@ -1,20 +1,34 @@
 """One reply's tokens, and what it holds in the caches."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import numpy as np
 
 from ovserve.common.events import Image, Prompt
-from ovserve.graphs.batch import ZERO_ROW
+from ovserve.engine.block_table import BlockTable
+from ovserve.graphs.batch import ZERO_SLOT
+
+
+class SequenceStatus(Enum):
+    WAITING = auto()  # it is new, or was preempted, and holds nothing in the caches
+    WAITING_FOR_REMOTE_KV = auto()  # it holds its blocks while another engine does its prefill
+    RUNNING = auto()
+    FINISHED = auto()
+
+    @property
+    def is_admitted(self) -> bool:
+        return self in (SequenceStatus.RUNNING, SequenceStatus.WAITING_FOR_REMOTE_KV)
 
 
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]
     computed: int = 0  # tokens whose keys, values and state are in the caches
-    blocks: list[int] = field(default_factory=list)
-    row: int = ZERO_ROW
-    saved_row: int | None = None  # a row of the prefix cache, if its state is there and not yet in its own
+    tables: dict[int, BlockTable] = field(default_factory=dict)  # by window
+    slot: int = ZERO_SLOT
+    snapshot_slot: int | None = None  # a slot of the prefix cache, if its state is there and not yet in its own
+    status: SequenceStatus = SequenceStatus.WAITING
     drafts: list[int] = field(default_factory=list)  # guesses at the tokens after its last, for this step
 
     images: tuple[Image, ...] = ()
@@ -22,9 +36,8 @@ class Sequence:
     boundaries: tuple[int, ...] = ()
     salt: str = ""
     cached: int | None = None  # tokens of the prompt that it was spared
-    saves: dict[int, bool] = field(default_factory=dict)  # lengths to keep its state at, and whether that is wanted
+    snapshots: dict[int, bool] = field(default_factory=dict)  # lengths to cache it at, and whether each is wanted
     awaits: tuple["Sequence", int] | None = None  # another that is computing this much of its prompt
-    delegated: bool = False  # it waits for a hand-off; until then it has the keys and values computed, but no state
     scored: int | None = None  # while its prompt's logprobs are wanted, how many tokens have given theirs
 
     request: int = 0
@@ -47,9 +60,23 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def is_decoding(self) -> bool:
+        return self.status is SequenceStatus.RUNNING and self.pending == 1
+
+    @property
+    def slots(self) -> tuple[int, ...]:
+        """Those that it holds."""
+        return (self.slot,) if self.snapshot_slot is None else (self.slot, self.snapshot_slot)
+
+    @property
+    def state_slot(self) -> int:
+        """Where its recurrent state is now."""
+        return self.snapshot_slot or self.slot
+
+    @property
     def is_held_back(self) -> bool:
         """The one that it awaits is still running, and has yet to get there."""
-        return bool(self.awaits and self.awaits[0].row != ZERO_ROW and self.awaits[0].computed < self.awaits[1])
+        return bool(self.awaits and self.awaits[0].status.is_admitted and self.awaits[0].computed < self.awaits[1])
 
     @property
     def next_unencoded(self) -> Image | None:
@@ -58,8 +85,10 @@ class Sequence:
     @property
     def computable(self) -> int:
         """The pending tokens before an image that is still being encoded."""
+        if self.status is not SequenceStatus.RUNNING:
+            return 0
         image = self.next_unencoded
-        return 0 if self.delegated else max(0, image.start - self.computed) if image else self.pending
+        return max(0, image.start - self.computed) if image else self.pending
 
     def keys(self, length: int) -> np.ndarray:
         """What the prefix cache knows its first tokens by."""
@@ -81,7 +110,7 @@ class Chunk:
     sequence: Sequence
     start: int
     count: int
-    rows: tuple[int, ...] = ()  # as `Batch` has them; by default the sequence's own
+    slots: tuple[int, ...] = ()  # as `Batch` has them; by default the sequence's own
     interval: int = 0
     drafts: int = 0  # how many of its tokens are guesses
 

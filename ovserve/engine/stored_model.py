@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ovserve.common.manifest import CONFIG, read_manifest
-from ovserve.graphs.decoder import MTP
+from ovserve.graphs.extras import MTP
 from ovserve.graphs.families import read_architecture
 from ovserve.graphs.stages import stages_of
 from ovserve.graphs.stored_weights import StoredWeights

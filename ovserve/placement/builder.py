@@ -5,45 +5,52 @@ from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
-from ovserve.common.config import EngineConfig
-from ovserve.engine.paged_cache import Target
-from ovserve.engine.paged_segment import CompiledStage, PagedSegment
-from ovserve.engine.runner import Runner, Segment
+from ovserve.engine.execution.cpu_segment import CpuSegment
+from ovserve.engine.execution.paged_segment import CompiledStage, PagedSegment
+from ovserve.engine.execution.segment import Segment
+from ovserve.engine.runner import Runner
+from ovserve.engine.speculation.mtp import MtpHead
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.batch import Capacity
+from ovserve.graphs.forms.cpu_buffers import Workspace
 from ovserve.graphs.forms.paged import PagedForm
 from ovserve.graphs.stages import Stage
-from ovserve.placement.gpus import Gpu
-from ovserve.placement.host import Host
+from ovserve.placement.devices.cpu import CpuDevice
+from ovserve.placement.devices.gpu import GpuDevice
 from ovserve.placement.plan import Plan, StagePlan
-from ovserve.system import machine
 
 
 @dataclass
 class Builder:
     stored: StoredModel
-    settings: EngineConfig
-    gpu: Gpu | None = None
-    cache: Path | None = None  # keeps compiled stages
+    host: CpuDevice
+    accelerator: GpuDevice | None = None
+    cache: Path | None = None  # keeps the accelerator's compiled stages
     _compiled: dict[str, CompiledStage] = field(default_factory=dict)
 
     def runner(self, plan: Plan) -> Runner:
-        runs = groupby(plan.stages, lambda stage: stage.device)
+        runs = groupby(plan.stages, lambda stage: stage.offloaded)
         segments = [self.segment(list(planned), plan.capacity) for _, planned in runs]
-        return Runner(segments, self._host.mtp_head(plan.capacity) if plan.mtp else None)
+        if plan.mtp and isinstance(last := segments[-1], CpuSegment) and self._workspace:
+            return Runner(segments, MtpHead(self.stored, plan.capacity, self._workspace, last))
+        return Runner(segments)
 
     def segment(self, planned: list[StagePlan], capacity: Capacity) -> Segment:
         """The stages must be on one device."""
-        if planned[0].device == "GPU":
-            return PagedSegment(self.stored.architecture, list(map(self.compile, planned)), capacity)
-        return self._host.segment([self.stages[stage.name] for stage in planned], capacity)
+        model, stages = self.stored.architecture, [self.stages[stage.name] for stage in planned]
+        if planned[0].offloaded:
+            return PagedSegment(model, list(map(self.compile, planned)), capacity)
+        if self._workspace:
+            return CpuSegment(self.stored, stages, capacity, self._workspace)
+        compiled = [CompiledStage(self.stored, stage, self.host.target(), PagedForm(model)) for stage in stages]
+        return PagedSegment(model, compiled, capacity)
 
     def compile(self, planned: StagePlan) -> CompiledStage:
-        assert self.gpu
+        assert self.accelerator
         if planned.name not in self._compiled:
-            target = Target(self.gpu.device, self.settings.exact, cache=self.cache, hw_matmul=self.gpu.hw_matmul)
+            stage, target = self.stages[planned.name], self.accelerator.target(self.cache)
             form = PagedForm(self.stored.architecture, gather_experts=planned.experts == "gather")
-            self._compiled[planned.name] = CompiledStage(self.stored, self.stages[planned.name], target, form)
+            self._compiled[planned.name] = CompiledStage(self.stored, stage, target, form)
         return self._compiled[planned.name]
 
     def discard(self, planned: StagePlan) -> None:
@@ -54,5 +61,5 @@ class Builder:
         return {stage.name: stage for stage in self.stored.stages}
 
     @cached_property
-    def _host(self) -> Host:
-        return Host(self.stored, self.settings.threads or machine.available_cores(), exact=self.settings.exact)
+    def _workspace(self) -> Workspace | None:
+        return self.host.workspace()

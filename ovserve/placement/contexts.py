@@ -5,21 +5,22 @@ from dataclasses import replace
 
 from ovserve.common.config import EngineConfig
 from ovserve.errors import ModelError
+from ovserve.placement.cache_sizes import WORKING_CONTEXT
 from ovserve.placement.gpus import Gpu
-from ovserve.placement.planner import WORKING_CONTEXT, Planner
+from ovserve.placement.planner import Planner
 from ovserve.placement.sizes import ModelSize
 
 # Among other models, one is planned for this much of the memory that its weights leave, so that a second fits too.
 _RAM_SHARE, _CARD_SHARE = 1 / 3, 1 / 4
 
 
-def steady_context(size: ModelSize, settings: EngineConfig, ram: int, gpu: Gpu | None) -> int:
+def steady_context(size: ModelSize, config: EngineConfig, ram: int, gpu: Gpu | None) -> int:
     """`ram` is all that the server's models have. What they hold now doesn't count, as they can be unloaded."""
-    planner = Planner(size, settings, ram, gpu)
+    planner = Planner.here(size, config, ram, gpu)
     context = (plan := planner.plan()).context_length
-    if context == settings.context_within(size.model.context):
+    if context == config.context_within(size.model.context):
         return context
-    if settings.shares_memory and context > WORKING_CONTEXT:
+    if config.shares_memory and context > WORKING_CONTEXT:
         host, *card = replace(planner, granted=1).plan().memories
         weights = min(ram, host.loaded + host.mapped + host.vision + host.grammars)
         planner.ram, context = max(host.peak, int(weights + (ram - weights) * _RAM_SHARE)), WORKING_CONTEXT

@@ -4,25 +4,20 @@ import hashlib
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from importlib.resources import files
 from pathlib import Path
 
 import msgspec
 from filelock import FileLock
 
+from ovserve.graphs.families import FAMILIES
 from ovserve.graphs.runtime import ov
 from ovserve.placement.canaries.trials import Finding
 from ovserve.placement.gpus import Gpu, driver_version
 from ovserve.repository.gpu_files import gpu_folder
 from ovserve.system import posix
+from ovserve.system.sources import source_digest
 
 _VERDICT = "verdict.json"
-# The code that decides what a GPU runs, and how it is judged.
-_CODE = {
-    "ovserve.graphs": ["decoder.py", "forms/graph.py", "forms/paged.py", "forms/fused_experts.py"],
-    "ovserve.engine": ["paged_cache.py", "paged_segment.py"],
-    "ovserve.placement.canaries": ["script.py", "reference.py", "examiner.py"],
-}
 
 
 class Verdict(msgspec.Struct):
@@ -86,5 +81,6 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 
 def _code_digest() -> str:
-    texts = [(files(package) / name).read_bytes() for package, names in _CODE.items() for name in names]
-    return hashlib.sha256(b"".join(texts)).hexdigest()[:16]
+    """Of the code that decides what a GPU runs, and how it is judged."""
+    modules = ["placement.canaries.examiner", *(f"graphs.families.{name.partition(':')[0]}" for name in FAMILIES)]
+    return hashlib.sha256("".join(source_digest(f"ovserve.{module}") for module in modules).encode()).hexdigest()[:16]

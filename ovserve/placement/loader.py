@@ -3,15 +3,16 @@
 import logging
 from dataclasses import dataclass, field, replace
 
-from ovserve.engine.paged_segment import CompileError
+from ovserve.engine.execution.paged_segment import CompileError
 from ovserve.engine.runner import Runner
 from ovserve.engine.stored_model import StoredModel
 from ovserve.placement import gpu_cache
 from ovserve.placement.builder import Builder
+from ovserve.placement.cache_sizes import WORKING_CONTEXT
 from ovserve.placement.canaries import process
 from ovserve.placement.canaries.trials import Finding, Trial, is_short_of_memory, trials_of
 from ovserve.placement.plan import Plan
-from ovserve.placement.planner import WORKING_CONTEXT, Planner
+from ovserve.placement.planner import Planner
 
 logger = logging.getLogger(__name__)
 
@@ -31,20 +32,20 @@ class Loader:
         if not runner and any(is_short_of_memory(finding.failure or "") for finding in self.findings.values()):
             logger.warning("The GPU was short of memory, so it is tried again with the smallest caches.")
             self.planner.granted, self.planner.banned, self.findings = 1, {}, {}
-            if (settings := self.planner.settings).context_ceiling and settings.context_length:
-                self.planner.settings = replace(settings, context_length=min(settings.context_length, WORKING_CONTEXT))
+            if (config := self.planner.config).context_ceiling and config.context_length:
+                self.planner.config = replace(config, context_length=min(config.context_length, WORKING_CONTEXT))
             runner, plan = self._load_on_gpu(self.planner.plan())
         for reason, names in plan.reasons().items():
             logger.warning("%d of %d stages run on the CPU: %s.", len(names), len(plan.stages), reason)
-        return runner or Builder(self.stored, self.planner.settings).runner(plan), plan
+        return runner or Builder(self.stored, self.planner.host).runner(plan), plan
 
     def _load_on_gpu(self, plan: Plan) -> tuple[Runner | None, Plan]:
-        gpu, settings = self.planner.gpu, self.planner.settings
-        assert gpu
-        with gpu_cache.opened(self.stored.manifest.digest, gpu, exact=settings.exact) as cache:
+        device = self.planner.accelerator
+        assert device
+        with gpu_cache.opened(self.stored.manifest.digest, device.hardware, exact=device.exact) as cache:
             if self.recheck:
                 cache.verdict.findings.clear()
-            builder = Builder(self.stored, settings, gpu, cache.stages)
+            builder = Builder(self.stored, self.planner.host, device, cache.stages)
             if not (plan := self._prove(plan, builder, cache)).uses_gpu:
                 return None, plan
             try:

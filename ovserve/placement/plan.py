@@ -1,19 +1,25 @@
 """A plan: where each stage runs, and what that costs. Sizes are bytes."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from ovserve.graphs.batch import Capacity
+
+# A CPU reads experts from the mapped file or holds a copy. A GPU has a fused op for them, or gathers them.
+ExpertForm = Literal["mapped", "copied", "fused", "gather"]
 
 
 class StagePlan(Struct, frozen=True):
     name: str
     kind: str
-    device: str  # "CPU" or "GPU"
-    experts: str | None  # their form: "mapped" or "copied" on the CPU, "fused" or "gather" on the GPU
+    device: str  # its kind
+    offloaded: bool  # that device is the accelerator
+    experts: ExpertForm | None
     weights: int  # held in the device's memory
     mapped: int  # read from the file as they are used
     scratch: int
-    reason: str | None  # why it isn't on the GPU
+    reason: str | None  # why it isn't offloaded
 
 
 class MemoryPlan(Struct, frozen=True):
@@ -44,7 +50,7 @@ class Plan(Struct, frozen=True):
 
     @property
     def uses_gpu(self) -> bool:
-        return any(stage.device == "GPU" for stage in self.stages)
+        return any(stage.offloaded for stage in self.stages)
 
     def reasons(self) -> dict[str, list[str]]:
         """The stages that each reason keeps off the GPU."""

@@ -1,7 +1,8 @@
 """The bytes of each stage, from a stored model or from a config and a recipe alone."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from ovserve.common.manifest import CONFIG
 from ovserve.converters.recipe import DEFAULT_PRECISION, RecipeOutline, load_recipe, precisions, rescoring_stage
@@ -9,14 +10,14 @@ from ovserve.converters.source import Source
 from ovserve.engine.image_encoder import FEATURE_CACHE_BYTES
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.architecture import Architecture
-from ovserve.graphs.batch import BLOCK_TOKENS
-from ovserve.graphs.decoder import FREQUENT_TOKENS, MTP
+from ovserve.graphs.extras import FREQUENT_TOKENS, MTP
 from ovserve.graphs.families import read_architecture
 from ovserve.graphs.forms.fused_experts import is_fusable
+from ovserve.graphs.specs import Attention, DeltaNet, Layer
 from ovserve.graphs.stages import MtpStage, Stage, split_layers, stages_of
-from ovserve.graphs.weights import Matrix, Weights
+from ovserve.graphs.weights import Matrix, Weights, is_routed
 
-_INDEX_BYTES_FOR_A_TOKEN = 1310  # measured with Qwen3.5's
+_INDEX_BYTES_FOR_A_TOKEN = 1310  # measured on a vocabulary of 248,000
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,17 @@ class StageSize:
     experts: int
     largest: int  # tensor
     fusable: bool  # its experts are in a form that the GPU's fused op runs
-    attention_layers: int
-    delta_layers: int
+    widest: int  # activation, in values for a token
+    chosen_expert_values: int  # in one projection of the experts of one token
+    layers: tuple[Layer, ...] = field(compare=False)
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [layer.attention for layer in self.layers if layer.attention]
+
+    @property
+    def delta_nets(self) -> list[DeltaNet]:
+        return [layer.delta_net for layer in self.layers if layer.delta_net]
 
 
 @dataclass(frozen=True)
@@ -39,25 +49,17 @@ class ModelSize:
     mtp: StageSize | None = None  # with its copy of the commonest tokens' rows
 
     def vision_bytes(self, pixels: int) -> int:
-        """What images add: the tower's weights as OpenVINO holds them, its activations, and the features kept."""
-        if not (shape := self.model.vision):
-            return 0
-        weights = shape.depth * shape.width * (4 * shape.width + 2 * shape.inner) + 24 * shape.width**2
-        return FEATURE_CACHE_BYTES + 2 * weights + pixels // shape.patch**2 * 4 * (12 * shape.width + 2 * shape.inner)
+        """What images add: the tower, and the features that are kept."""
+        return FEATURE_CACHE_BYTES + self.model.vision.memory(pixels) if self.model.vision else 0
 
     @property
     def grammar_bytes(self) -> int:
         """What the first grammar adds, at the peak of llguidance's indexing of the vocabulary."""
         return self.model.vocabulary * _INDEX_BYTES_FOR_A_TOKEN
 
-    def block_bytes(self, float_size: int) -> int:
-        """One block of keys and values in one layer."""
-        return 2 * BLOCK_TOKENS * self.model.attention.key_heads * self.model.attention.size * float_size
-
-    def row_bytes(self, float_size: int) -> int:
-        """One row of recurrent state in one layer."""
-        shape = self.model.delta_net
-        return (shape.value_width * shape.key_size + shape.taps * shape.channels) * float_size if shape else 0
+    @cached_property
+    def windows(self) -> set[int]:
+        return {layer.attention.window for layer in self.model.every_layer if layer.attention}
 
 
 def measure_stored(stored: StoredModel) -> ModelSize:
@@ -74,7 +76,7 @@ def measure_source(source: Source, precision: str | None) -> ModelSize:
         stages_of(split_layers(model)),
         rescoring_stage(recipe, model),
         lambda _: RecipeOutline(recipe),
-        mtp=model.has_mtp,
+        mtp=bool(model.mtp),
     )
 
 
@@ -103,16 +105,23 @@ def _measure(
 
 def _measure_stage(model: Architecture, stage: Stage, weights: Weights) -> StageSize:
     held = stage.inventory(model, weights)
-    experts = [weight for weight in held if isinstance(weight, Matrix) and ".experts." in weight.values.name]
+    experts = [weight for weight in held if isinstance(weight, Matrix) and is_routed(weight.values.name)]
     every, routed = ([part.nbytes for weight in group for part in weight.parts] for group in (held, experts))
-    mixers = [model.layers[layer] for layer in stage.layers]
+    layers = stage.specs(model)
+    chosen = [layer.experts.top_k * layer.experts.width * model.hidden for layer in layers if layer.experts]
     return StageSize(
         stage,
-        kind=" + ".join(sorted({*mixers, *["experts"] * bool(experts)})) or "head",
+        kind=" + ".join(sorted({*(layer.mixer.kind for layer in layers), *["experts"] * bool(experts)})) or "head",
         dense=sum(every) - sum(routed),
         experts=sum(routed),
         largest=max(every),
         fusable=is_fusable(experts),
-        attention_layers=mixers.count("full_attention"),
-        delta_layers=mixers.count("linear_attention"),
+        widest=max((_widest(model, layer) for layer in layers), default=model.vocabulary),
+        chosen_expert_values=max(chosen, default=0),
+        layers=tuple(layers),
     )
+
+
+def _widest(model: Architecture, layer: Layer) -> int:
+    mixer = 2 * layer.mixer.query_width if isinstance(layer.mixer, Attention) else layer.mixer.channels
+    return max(model.hidden, mixer, layer.experts.top_k * model.hidden if layer.experts else layer.feed_forward.width)

@@ -156,14 +156,16 @@ def _sources(versions: Iterable[Version]) -> set[Path]:
 
 def _convert(source: Source, precision: str | None, engine: EngineName, task: Task | None, folder: Path) -> None:
     # Only a pull needs these, and they are slow to import.
+    from ovserve.converters.adoption.weights import is_export
     from ovserve.converters.convert import convert
     from ovserve.converters.exporting import export
     from ovserve.converters.tasks import read_task
-    from ovserve.graphs.families import has_graph
+    from ovserve.graphs.families import adopts_export, has_graph
 
     try:
         task = task or read_task(source)
-        if task == "generation" and engine == "auto" and has_graph(source.read_json(CONFIG)):
+        is_ours = adopts_export if is_export(source) else has_graph
+        if task == "generation" and engine == "auto" and is_ours(source.read_json(CONFIG)):
             convert(source, precision, folder)
         else:
             export(source, task, precision, folder)

@@ -70,7 +70,9 @@ def test_the_longest_saved_prefix_wins_unless_its_replica_is_busy_full_or_lost()
 
 def test_without_recurrent_state_part_of_an_entry_counts():
     hint = Hint(np.append(KEYS[:600], [1, 2]))
-    found = [best(hint, holding("none"), holding("some", *resumable_lengths(2000, recurrent=r))) for r in (True, False)]
+    found = [
+        best(hint, holding("none"), holding("some", *resumable_lengths(2000, any_prefix=a))) for a in (False, True)
+    ]
     assert found == ["none", "some"]
 
 

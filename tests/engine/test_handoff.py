@@ -1,30 +1,15 @@
-"""Two engines in one process: one reads the prompts, and the other replies."""
+"""Two engines in one process: one does the prefill, and the other replies."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
 
 import ovserve
-from ovserve.backends.native import NativeBackend
-from ovserve.chat.model import LoadedModel
-from ovserve.common.config import EngineConfig
 from ovserve.engine.handoff import RemoteWorkers
-from tests.support.engines import OPTIONS, Link, complete, computed
+from tests.support.engines import OPTIONS, Link, complete, computed, loaded
 from tests.support.models import random_tokens, top_logprobs
 from tests.support.server import eventually
-
-
-@contextmanager
-def loaded(version, form="cpu", helpers=None, **settings):
-    settings = EngineConfig(**{"context_length": 512, "exact": True} | settings)
-    with pytest.MonkeyPatch.context() as patch:
-        if form == "paged":
-            patch.setattr("ovserve.placement.host.best_isa", lambda: None)
-        engine = NativeBackend(version.folder, settings).start(2 << 30, helpers)
-    with closing(LoadedModel(version.folder, engine, settings)) as model:
-        yield model
 
 
 @pytest.mark.parametrize(
@@ -65,12 +50,12 @@ def test_only_what_the_receiver_lacks_is_sent_and_short_additions_stay_with_it(t
     assert {len(array) for array in link.handoffs[1].arrays.values()} == {249 - 128, 1}
 
 
-def test_replies_that_are_put_out_of_a_small_cache_ask_again(toy_fp16):
+def test_replies_that_are_preempted_from_a_small_cache_ask_again(toy_fp16):
     prompts = [random_tokens(60, seed) for seed in range(6)]
     with loaded(toy_fp16) as sender, ThreadPoolExecutor(6) as pool:
         expected = list(pool.map(lambda tokens: complete(sender, tokens, max_tokens=120).tokens, prompts))
-        capacity = sender.engine.scheduler.space.capacity
-        small = {"context_length": 192, "cache_limit": 9 * capacity.block_bytes + 8 * capacity.row_bytes}
+        capacity = sender.engine.cache.capacity
+        small = {"context_length": 192, "cache_limit": 9 * capacity.blocks[0].each + 8 * capacity.slots.each}
         with loaded(toy_fp16, helpers=RemoteWorkers(None, link := Link(sender)), **small) as receiver:
             assert list(pool.map(lambda tokens: complete(receiver, tokens, max_tokens=120).tokens, prompts)) == expected
     assert len(link.handoffs) > len(prompts)
@@ -91,5 +76,5 @@ def test_cancelling_stops_the_helper_and_caches_no_missing_state(toy_fp16):
         eventually(lambda: asked)
         cancel()
         eventually(asked[0].cancelled)
-        scheduler = receiver.engine.scheduler
-        assert not (scheduler.running or scheduler.cache.entries or scheduler.space.blocks.holders)
+        scheduler, cache = receiver.engine.scheduler, receiver.engine.cache
+        assert not (scheduler.running or cache.prefixes.entries or cache.pools.blocks[0].ref_counts)

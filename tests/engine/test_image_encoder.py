@@ -13,7 +13,7 @@ from ovserve.common.events import Image
 from ovserve.engine import image_encoder
 from ovserve.engine.image_encoder import ImageEncoder
 from ovserve.engine.stored_model import StoredModel
-from ovserve.graphs.vision import tower_operations
+from ovserve.graphs.families.qwen3_5_vision import Qwen35Vision
 from tests.support.images import image_part
 from tests.support.models import user
 from tests.support.server import eventually
@@ -31,8 +31,8 @@ def encoder(toy):
 @pytest.fixture
 def gate(monkeypatch):
     """Each image waits in the middle of its encoding until this is released."""
-    gate, inputs = threading.Semaphore(0), image_encoder.tower_inputs
-    monkeypatch.setattr(image_encoder, "tower_inputs", lambda *given: gate.acquire(timeout=30) and inputs(*given))
+    gate, inputs = threading.Semaphore(0), Qwen35Vision.inputs
+    monkeypatch.setattr(Qwen35Vision, "inputs", lambda *given: gate.acquire(timeout=30) and inputs(*given))
     return gate
 
 
@@ -55,7 +55,7 @@ def test_it_shows_slow_work_between_steps(llm):
 def test_time_in_the_queue_doesnt_count_and_a_large_image_has_longer(encoder, gate, monkeypatch):
     encoder.load()
     shape = encoder._stored.architecture.vision
-    monkeypatch.setattr(image_encoder, "_OPERATIONS_IN_A_STEP", tower_operations(shape, 2))
+    monkeypatch.setattr(image_encoder, "_OPERATIONS_IN_A_STEP", shape.operations(2))
     small, large = encoder.encode(blank_image(2)), encoder.encode(blank_image(20))
     eventually(lambda: encoder.clock.seconds > 0.3)
     released = time.monotonic()

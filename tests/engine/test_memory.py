@@ -2,8 +2,9 @@ import numpy as np
 import psutil
 
 import ovserve
-from ovserve.engine.batching import build_batch
-from ovserve.engine.paged_segment import split_blocks
+from ovserve.engine.block_table import BlockTable
+from ovserve.engine.execution.batching import build_batch
+from ovserve.engine.execution.paged_segment import split_blocks
 from ovserve.engine.sequence import Chunk, Sequence
 from ovserve.system import machine
 
@@ -30,6 +31,7 @@ def test_a_containers_limits_count(tmp_path, monkeypatch):
 
 
 def test_block_tables_for_a_gpus_smaller_blocks():
-    chunks = [Chunk(Sequence([0] * 40, blocks=[3, 1], row=1), 30, 10), Chunk(Sequence([0] * 17, 0, [5], 2), 0, 17)]
-    blocks, begins = split_blocks(build_batch(chunks), np.array([40, 17]), 16)
+    first, second = Sequence([0] * 40, 0, {0: BlockTable([3, 1])}, 1), Sequence([0] * 17, 0, {0: BlockTable([5])}, 2)
+    chunks = [Chunk(first, 30, 10), Chunk(second, 0, 17)]
+    blocks, begins = split_blocks(build_batch(chunks).tables[0], np.array([40, 17]), 16)
     assert (blocks.tolist(), begins.tolist()) == ([6, 7, 2, 10, 11], [0, 3, 5])

@@ -23,7 +23,7 @@ def logprobs(llm, tokens):
 )
 def test_cached_and_uncached_logits_agree_at_block_edges_and_after_evictions(request, monkeypatch, model, form):
     if form == "paged":
-        monkeypatch.setattr("ovserve.placement.host.best_isa", lambda: None)
+        monkeypatch.setattr("ovserve.placement.devices.cpu.best_isa", lambda: None)
     folder, base = request.getfixturevalue(model).folder, random_tokens(130)
     prompts = [base[:length] for length in (32, 33, 34, 64, 65, 66, 97)]
     prompts = [tokens for prompt in prompts for tokens in (prompt, [*prompt[:-1], 5, 6, 7], prompt)]
@@ -31,11 +31,11 @@ def test_cached_and_uncached_logits_agree_at_block_edges_and_after_evictions(req
         expected = [logprobs(plain, tokens) for tokens in prompts]
     with ovserve.LLM(folder, exact=True, context_length=512) as llm:
         found = [logprobs(llm, tokens) for tokens in prompts]
-        capacity = llm._model.engine.scheduler.space.capacity
+        capacity = llm._model.engine.cache.capacity
     assert [cached for cached, _ in found[2::3]] == [len(tokens) - 1 for tokens in prompts[2::3]]
     assert not any(cached for cached, _ in expected)
 
-    room = 6 * capacity.block_bytes + 5 * capacity.row_bytes
+    room = 6 * capacity.blocks[0].each + 5 * capacity.slots.each
     with ovserve.LLM(folder, exact=True, context_length=128, cache_limit=room) as llm:
         found += [logprobs(llm, tokens) for tokens in prompts]
         logprobs(llm, random_tokens(120, seed=1))

@@ -10,12 +10,12 @@ HIDDEN = np.zeros(4, np.float32)
 DRAWS = 3000
 
 
-def distribution(scores, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+def distribution(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     """The textbook way, by sorting."""
-    order = np.argsort(-scores)[: top_k or None]
-    weights = np.exp((scores[order].astype(np.float64) - scores.max()) / temperature)
+    order = np.argsort(-logits)[: top_k or None]
+    weights = np.exp((logits[order].astype(np.float64) - logits.max()) / temperature)
     weights[(weights.cumsum() - weights >= top_p * weights.sum()) | (weights < min_p)] = 0
-    result = np.zeros(len(scores))
+    result = np.zeros(len(logits))
     result[order] = weights / weights.sum()
     return result
 
@@ -35,20 +35,20 @@ def distribution(scores, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     ids=str,
 )
 def test_draws_follow_the_distribution(options):
-    scores = np.random.default_rng(0).normal(0, 3, 9001).astype(np.float32)
-    expected = distribution(scores, **options)
+    logits = np.random.default_rng(0).normal(0, 3, 9001).astype(np.float32)
+    expected = distribution(logits, **options)
     sampler = Sampler(SamplingParams(seed=1, **options), Prompt([]), 0, None)
-    observed = np.bincount([sampler.sample(scores, HIDDEN).token for _ in range(DRAWS)], minlength=len(scores))
+    observed = np.bincount([sampler.sample(logits, HIDDEN).token for _ in range(DRAWS)], minlength=len(logits))
     assert not observed[expected == 0].any()
     # Kolmogorov's test, at about the 0.1% level, by rank and by id.
-    for order in (np.argsort(-scores), slice(None)):
+    for order in (np.argsort(-logits), slice(None)):
         assert np.abs((observed / DRAWS - expected)[order].cumsum()).max() < 1.95 / DRAWS**0.5
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}], ids=str)
 def test_the_narrowest_settings_are_greedy(options):
-    scores = np.random.default_rng(1).normal(0, 0.1, 20_000).astype(np.float32)
-    assert Sampler(SamplingParams(**options), Prompt([]), 0, None).sample(scores, HIDDEN).token == scores.argmax()
+    logits = np.random.default_rng(1).normal(0, 0.1, 20_000).astype(np.float32)
+    assert Sampler(SamplingParams(**options), Prompt([]), 0, None).sample(logits, HIDDEN).token == logits.argmax()
 
 
 @pytest.mark.parametrize(
@@ -65,14 +65,14 @@ def test_the_narrowest_settings_are_greedy(options):
 )
 def test_penalties_and_biases(options, expected):
     sampler = Sampler(SamplingParams(temperature=0, **options), Prompt([1]), 0, None)
-    scores = np.array([4, 3, 2.2, -1], np.float32)
-    assert [sampler.sample(scores.copy(), HIDDEN).token for _ in expected] == expected
+    logits = np.array([4, 3, 2.2, -1], np.float32)
+    assert [sampler.sample(logits.copy(), HIDDEN).token for _ in expected] == expected
 
 
 def test_logprobs_are_the_models_own():
-    scores = np.log(np.array([0.1, 0.6, 0.3], np.float32))
+    logits = np.log(np.array([0.1, 0.6, 0.3], np.float32))
     choice = Sampler(SamplingParams(temperature=0.3, logit_bias={0: 100}, logprobs=2), Prompt([]), 0, None).sample(
-        scores, HIDDEN
+        logits, HIDDEN
     )
     assert (choice.token, np.exp(choice.logprob)) == (0, pytest.approx(0.1))
     assert [(token, round(np.exp(logprob), 5)) for token, logprob in choice.alternatives] == [(1, 0.6), (2, 0.3)]
@@ -80,17 +80,17 @@ def test_logprobs_are_the_models_own():
 
 @pytest.mark.parametrize("size", [10, 300, 8192, 50_001])
 def test_best_finds_the_highest_wherever_they_are(size):
-    for scores in (np.random.default_rng(size).permutation(size), np.arange(size), -np.arange(size)):
-        assert best(scores.astype(np.float32), 256).tolist() == sorted(np.argsort(-scores)[:256])
+    for logits in (np.random.default_rng(size).permutation(size), np.arange(size), -np.arange(size)):
+        assert best(logits.astype(np.float32), 256).tolist() == sorted(np.argsort(-logits)[:256])
 
 
 @pytest.mark.parametrize("size", [100, 20_000])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_score_that_is_not_finite_is_never_a_token(size, value):
-    scores = np.random.default_rng(0).normal(size=size).astype(np.float32)
-    scores[7] = value
+    logits = np.random.default_rng(0).normal(size=size).astype(np.float32)
+    logits[7] = value
     with pytest.raises(EngineError):
-        Sampler(SamplingParams(temperature=0), Prompt([]), 0, None).sample(scores, HIDDEN)
+        Sampler(SamplingParams(temperature=0), Prompt([]), 0, None).sample(logits, HIDDEN)
 
 
 @pytest.mark.parametrize("window", [None, 0, 1, 4, 30])
@@ -99,12 +99,12 @@ def test_penalties_look_only_at_their_window(window):
     options = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.25, "logit_bias": {2: 1}}
     sampler = Sampler(SamplingParams(temperature=0, repetition_window=window, **options), Prompt(prompt), 0, None)
     for _ in range(60):
-        scores = random.normal(0, 1, 8).astype(np.float32)
+        logits = random.normal(0, 1, 8).astype(np.float32)
         seen, replied = (
             tokens[max(0, len(tokens) - window) if window is not None else 0 :] for tokens in (prompt + reply, reply)
         )
-        expected = np.where(np.isin(range(8), seen), np.where(scores > 0, scores / 1.5, scores * 1.5), scores)
+        expected = np.where(np.isin(range(8), seen), np.where(logits > 0, logits / 1.5, logits * 1.5), logits)
         counts = np.bincount(replied, minlength=8)
         expected += (np.arange(8) == 2) - 0.5 * (counts > 0) - 0.25 * counts
-        reply.append(sampler.sample(scores, HIDDEN).token)
+        reply.append(sampler.sample(logits, HIDDEN).token)
         assert reply[-1] == expected.argmax()

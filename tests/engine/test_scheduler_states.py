@@ -6,21 +6,24 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from ovserve.graphs.batch import ZERO_ROW, Capacity
-from tests.support.scheduling import Machine
+from ovserve.engine.sequence import SequenceStatus
+from ovserve.graphs.batch import ZERO_SLOT, blocks_held
+from tests.support.scheduling import Machine, capacity
 
 LONGEST = 6 * 32  # all that the smallest cache holds
 
 
 class Scheduling(RuleBasedStateMachine):
     @initialize(
-        row=st.sampled_from([0, 2]),
+        windows=st.sampled_from([(0,), (0,), (20,), (0, 40), (33, 64)]),
+        slot=st.sampled_from([0, 2]),
         slack=st.integers(0, 12),
         caching=st.booleans(),
         local=st.sampled_from([None, 0, 20]),
     )
-    def with_little_memory(self, row, slack, caching, local):
-        self.machine = Machine(Capacity(35, 3, 9, 7, 1, row, budget=6 + row + slack), caching, local)
+    def with_little_memory(self, windows, slot, slack, caching, local):
+        least = sum(blocks_held(window, LONGEST, 35) for window in windows)
+        self.machine = Machine(capacity(35, 3, 9, 7, slot, least + slot + slack, windows), caching, local)
         self.scheduler, self.lengths = self.machine.scheduler, {}
 
     @rule(
@@ -39,27 +42,29 @@ class Scheduling(RuleBasedStateMachine):
     def cancel(self, data):
         self.end(data.draw(st.sampled_from(list(self.lengths))))
 
-    @rule(count=st.integers(1, 12), drafts=st.integers(0, 3), standing=st.integers(0, 3))
-    def step(self, count, drafts, standing):
+    @rule(count=st.integers(1, 12), drafts=st.integers(0, 3), accepted=st.integers(0, 3))
+    def step(self, count, drafts, accepted):
         for _ in range(count):
             room = min((length - len(sequence.tokens) - 1 for sequence, length in self.lengths.items()), default=0)
-            computed = self.machine.step(min(drafts, room), standing)
-            assert computed or not self.lengths or self.delegated(), "it has work, and does none"
+            computed = self.machine.step(min(drafts, room), accepted)
+            assert computed or not self.lengths or self.remote(), "it has work, and does none"
             for sequence in [s for s, length in self.lengths.items() if len(s.tokens) >= length]:
                 self.end(sequence)
 
-    @precondition(lambda self: self.delegated())
+    @precondition(lambda self: self.remote())
     @rule(data=st.data())
     def hand_off(self, data):
-        self.machine.hand_off(data.draw(st.sampled_from(self.delegated())))
+        self.machine.hand_off(data.draw(st.sampled_from(self.remote())))
 
     @invariant()
-    def every_hold_has_an_owner(self):
-        space, running, entries = self.scheduler.space, self.scheduler.running, self.scheduler.cache.entries
-        assert space.blocks.holders == Counter(block for owner in (*running, *entries) for block in owner.blocks)
-        rows = [row for sequence in running for row in (sequence.row, sequence.saved_row) if row is not None]
-        assert space.rows.holders == Counter([*rows, *(row for entry in entries for row in entry.rows)])
-        assert ZERO_ROW not in space.rows.holders and space.has_room(0, 0) and not self.scheduler.leaks()
+    def every_reference_has_an_owner(self):
+        cache, running = self.machine.cache, self.scheduler.running
+        pools, owners = cache.pools, (*running, *cache.prefixes.entries)
+        for window, pool in pools.blocks.items():
+            assert pool.ref_counts == Counter(block for owner in owners for block in owner.tables[window].blocks)
+            assert all(len(each.tables[window].blocks) <= blocks_held(window, LONGEST, 35) for each in running)
+        assert pools.slots.ref_counts == Counter(slot for owner in owners for slot in owner.slots)
+        assert ZERO_SLOT not in pools.slots.ref_counts and pools.has_room({}, 0) and not cache.leaks()
         assert {*running, *self.scheduler.waiting} == set(self.lengths)
 
     def teardown(self):
@@ -68,12 +73,14 @@ class Scheduling(RuleBasedStateMachine):
             if not self.lengths:
                 return
             self.step(1, 0, 0)
-            for sequence in self.delegated():
+            for sequence in self.remote():
                 self.machine.hand_off(sequence)
         assert not getattr(self, "lengths", None)
 
-    def delegated(self):
-        return [sequence for sequence in self.scheduler.running if sequence.delegated]
+    def remote(self):
+        return [
+            sequence for sequence in self.scheduler.running if sequence.status is SequenceStatus.WAITING_FOR_REMOTE_KV
+        ]
 
     def end(self, sequence):
         self.scheduler.remove(sequence)
@@ -81,10 +88,10 @@ class Scheduling(RuleBasedStateMachine):
 
 
 TestScheduling = Scheduling.TestCase
-TestScheduling.settings = settings(deadline=None, max_examples=100, stateful_step_count=40, derandomize=True)
+TestScheduling.settings = settings(deadline=None, max_examples=200, stateful_step_count=40, derandomize=True)
 
 
 def test_a_leak_is_counted():
-    scheduler = Machine().scheduler
-    scheduler.space.blocks.take(), scheduler.space.rows.take()
-    assert scheduler.leaks() == 2
+    cache = Machine().cache
+    cache.pools.blocks[0].allocate(), cache.pools.slots.allocate()
+    assert cache.leaks() == 2

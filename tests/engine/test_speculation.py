@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import ovserve
 from ovserve.engine.speculation.lookup import Lookup
-from ovserve.engine.speculation.pacing import Odds, Pacer
+from ovserve.engine.speculation.pacing import AcceptanceRate, Pacer
 from tests.support.models import ALL_CASES, ALL_MOE_CASES, CASES, DIRECT, copy_toy, random_tokens
 from tests.support.sdks import with_images
 
@@ -32,7 +32,7 @@ def tally(llm):
 
 
 @pytest.mark.parametrize(("model", "cases"), [("dense", ALL_CASES), ("moe", ALL_MOE_CASES)], ids=["dense", "moe"])
-def test_the_mtp_heads_first_drafts_stand(qwen_toys, monkeypatch, mtp_only, model, cases):
+def test_the_mtp_heads_first_drafts_are_accepted(qwen_toys, monkeypatch, mtp_only, model, cases):
     monkeypatch.setattr(Pacer, "lengths", lambda _, offers, *__: [min(count, 1) for _, count, _ in offers])
     with ovserve.LLM(model, qwen_toys.root) as llm:
         for case in (case for case in cases if not case["id"].startswith("video")):
@@ -55,7 +55,7 @@ def test_a_sequences_own_rare_tokens_are_drafted(toy, monkeypatch, eager, mtp_on
 )
 def test_greedy_output_is_the_same_with_rejections(request, monkeypatch, eager, model, form):
     if form == "paged":
-        monkeypatch.setattr("ovserve.placement.host.best_isa", lambda: None)
+        monkeypatch.setattr("ovserve.placement.devices.cpu.best_isa", lambda: None)
     folder, options = (
         request.getfixturevalue(model).folder,
         {"temperature": 0, "max_tokens": 40, "ignore_eos": True, "logprobs": 0},
@@ -142,7 +142,7 @@ def test_draft_length_follows_acceptance_and_load():
 
     assert length(0.95, 1, 0.1) == 7 > length(0.6, 1, 0.1) > length(0.05, 1, 0.1) == 0
     assert length(0.7, 1, 0.2) > length(0.7, 16, 0.2) == 0
-    odds = Odds(2.1)
+    rate = AcceptanceRate(2.1)
     for _ in range(20):
-        odds.observe(0, fell=True)
-    assert odds.chance < 0.1
+        rate.observe(0, rejected=True)
+    assert rate.chance < 0.1

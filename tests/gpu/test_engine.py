@@ -15,7 +15,6 @@ from ovserve.common.events import Image
 from ovserve.engine.handoff import RemoteWorkers
 from ovserve.engine.image_encoder import ImageEncoder
 from ovserve.engine.stored_model import StoredModel
-from ovserve.engine.tables import TOKEN_PARTS
 from tests.support.engines import Link, complete, computed
 from tests.support.images import draw
 from tests.support.models import CASES, MOE_CASES, top_logprobs, unpack
@@ -48,8 +47,8 @@ def on_the_cpu(version, prompts):
 def forks(version, prompts):
     """A GPU's memory comes as its last user left it."""
     with loaded(version, cache_limit=16 << 20) as model:
-        for (part, _), table in model.engine._runner.tables.items():
-            numbers = range(part not in TOKEN_PARTS, table.storage.shape[0])
+        for table in model.engine._runner.caches.values():
+            numbers = range(table.window is None, table.storage.shape[0])
             table.storage[list(numbers)] = np.full((len(numbers), *table.storage.shape[1:]), np.nan, np.float16)
         return logprobs(model, prompts), computed(model)
 
@@ -69,7 +68,7 @@ def drafted(version, prompts):
         return replies, model.engine.status()
 
 
-def test_drafts_that_stand_and_that_fall(gpu, toy):
+def test_drafts_that_are_accepted_and_rejected(gpu, toy):
     prompts = [case["prompt_ids"] for case in CASES if case["id"] in ("repeat_unicode-1", "count-0", "add-1")]
     found, status = gpu.call(drafted, toy, prompts)
     with loaded(toy, "CPU", speculation=False) as model:
@@ -81,8 +80,8 @@ def test_drafts_that_stand_and_that_fall(gpu, toy):
 
 def crowded(version, prompt):
     with loaded(version) as roomy:
-        capacity = roomy.engine.scheduler.space.capacity
-    limit = 9 * capacity.block_bytes + 7 * capacity.row_bytes
+        capacity = roomy.engine.cache.capacity
+    limit = 9 * capacity.blocks[0].each + 7 * capacity.slots.each
     with loaded(version, context_length=128, cache_limit=limit, prefix_cache=False) as model:
         with ThreadPoolExecutor(4) as pool:
             replies = list(pool.map(lambda _: complete(model, prompt, max_tokens=90).tokens, range(4)))
@@ -97,11 +96,11 @@ def test_preempted_sequences_are_computed_again(gpu, toy):
 
 
 def split(version, prompts):
-    def unsafe(_planner, stage):
+    def objection(_planner, _device, stage):
         return "the test asks it" if stage.stage.name == "layers_004" else None
 
     segments = ("PagedSegment", "CpuSegment", "PagedSegment")
-    with patch("ovserve.placement.planner.Planner._unsafe", unsafe), loaded(version, segments=segments) as model:
+    with patch("ovserve.placement.planner.Planner._objection", objection), loaded(version, segments=segments) as model:
         return logprobs(model, prompts)
 
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 QUESTION, ANSWER = "Count from 8 to 11", "8, 9, 10, 11"
 FLAT_ACTIVATIONS = "from ovserve.graphs.forms.paged import PagedForm\nPagedForm.middle_axes = ()\n"
 CRASHING = """import faulthandler
-from ovserve.engine.paged_segment import PagedSegment
+from ovserve.engine.execution.paged_segment import PagedSegment
 forward = PagedSegment.forward
 PagedSegment.forward = lambda self, *given: faulthandler._sigsegv() if self._target.remote else forward(self, *given)
 """

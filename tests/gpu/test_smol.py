@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from ovserve.backends.native import NativeBackend
-from ovserve.bench.divergence import combined, divergence, passage_scores, sample_texts
+from ovserve.bench.divergence import combined, divergence, passage_logits, sample_texts
 from ovserve.common.config import EngineConfig
 from tests.support.models import reference_logits
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 def scores(version, device, passages):
     backend = NativeBackend(version.folder, EngineConfig(device, context_length=512, speculation=False))
-    found, (_, plan) = list(passage_scores(backend, 8 << 30, passages)), backend.loader(8 << 30).load()
+    found, (_, plan) = list(passage_logits(backend, 8 << 30, passages)), backend.loader(8 << 30).load()
     return {stage.device for stage in plan.stages}, found
 
 

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import ovserve
-from ovserve.engine.paged_cache import Target
-from ovserve.engine.paged_segment import CompiledStage, PagedSegment
+from ovserve.engine.execution.paged_segment import CompiledStage, PagedSegment
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.forms.paged import PagedForm
 from ovserve.placement import gpus
 from ovserve.placement.canaries.script import full_script
+from ovserve.placement.devices.gpu import GpuDevice
+from ovserve.placement.gpus import find_gpu
 from ovserve.placement.sizes import _measure_stage
 from tests.support.gpu import ARC_A770, ARC_B580, emulated
 from tests.support.hub import run_cli
@@ -24,12 +25,12 @@ pytestmark = pytest.mark.gpu
 def first_of_each_kind(source):
     """By kind: the ops of the compiled stage, and its bytes on the GPU over those of its weights."""
     stored, gpu, found = Hollow(source) if isinstance(source, dict) else StoredModel(source), gpus.find_gpu("GPU"), {}
-    model, script = stored.architecture, full_script(list(range(100)), 256, recurrent=True)
+    model, script = stored.architecture, full_script(list(range(100)), 256, stored.architecture)
     for stage in stored.stages:
         if (size := _measure_stage(model, stage, stored.weights(stage.name))).kind not in found:
             before, compiled = (
                 gpus.used_memory(gpu),
-                CompiledStage(stored, stage, Target("GPU", False, hw_matmul=True), PagedForm(model)),
+                CompiledStage(stored, stage, GpuDevice(False, find_gpu("GPU")).target(), PagedForm(model)),
             )
             share = (gpus.used_memory(gpu) - before) / (size.dense + size.experts)
             inputs = [np.zeros((len(step.batch.tokens), model.hidden), np.float32) for step in script.steps]

@@ -1,4 +1,4 @@
-"""The contract for KV blocks and rows of state, which every device's form must keep."""
+"""The contract for KV blocks and slots of state, which every device's form must keep."""
 
 import numpy as np
 import pytest
@@ -22,21 +22,21 @@ def test_a_batch_matches_each_sequence_alone(driver, toy_fp16):
     sizes = np.random.default_rng(0)
     while active := [sequence for sequence in sequences if sequence.pending]:
         work = [(sequence, min(sequence.pending, int(sizes.choice([1, 1, 7, 40])))) for sequence in active]
-        for sequence, scores in zip(active, driver.step(*work), strict=True):
-            logits[sequence].append(scores)
+        for sequence, found in zip(active, driver.step(*work), strict=True):
+            logits[sequence].append(found)
     for sequence, pieces in logits.items():
         assert max_error(np.concatenate(pieces), stored_logits(toy_fp16.folder, [sequence.tokens])) < TOLERANCE
 
 
-def test_a_reused_row_and_blocks_carry_nothing_over(driver, toy_fp16):
+def test_a_reused_slot_and_blocks_carry_nothing_over(driver, toy_fp16):
     first = driver.sequence(random_tokens(90, seed=1))
     driver.step((first, 90))
-    second = Sequence(random_tokens(20, seed=2), 0, first.blocks, first.row)
+    second = Sequence(random_tokens(20, seed=2), 0, first.tables, first.slot)
     expected = stored_logits(toy_fp16.folder, [second.tokens])
     assert max_error(driver.step((second, 20))[0], expected) < TOLERANCE
-    # Reading the old row instead of the zero row does change the logits, so the check above can fail.
+    # Reading the old slot instead of the zero slot does change the logits, so the check above can fail.
     second.computed = 0
-    assert max_error(driver.step((second, 20), rows=[first.row, first.row])[0], expected) > 0.1
+    assert max_error(driver.step((second, 20), slots=[first.slot, first.slot])[0], expected) > 0.1
 
 
 def test_state_saved_at_intervals_resumes_and_forks(driver, toy_fp16):
@@ -44,11 +44,11 @@ def test_state_saved_at_intervals_resumes_and_forks(driver, toy_fp16):
     expected = stored_logits(toy_fp16.folder, [tokens])
     sequence = driver.sequence(tokens)
     driver.step((sequence, 2))
-    driver.step((sequence, 7), rows=[sequence.row, 5, 6, 7], row_begins=[0, 4], intervals=[4])
-    # Each saved row is read twice, which shows that a fork leaves it as it was.
-    for length, row in [(9, 7), (8, 6), (4, 5), (2, sequence.row)] * 2:
+    driver.step((sequence, 7), slots=[sequence.slot, 5, 6, 7], slot_begins=[0, 4], intervals=[4])
+    # Each saved slot is read twice, which shows that a fork leaves it as it was.
+    for length, slot in [(9, 7), (8, 6), (4, 5), (2, sequence.slot)] * 2:
         sequence.computed = length
-        assert max_error(driver.step((sequence, 14 - length), rows=[row, 9])[0], expected[length:]) < TOLERANCE
+        assert max_error(driver.step((sequence, 14 - length), slots=[slot, 9])[0], expected[length:]) < TOLERANCE
 
 
 @pytest.mark.parametrize("threads", [1, 7])

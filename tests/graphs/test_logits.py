@@ -99,7 +99,7 @@ def test_a_cold_start_and_a_warm_one_match(real_model, tmp_path):
     for start in ("cold", "warm"):
         command = [sys.executable, "-c", script, folder, tmp_path / f"{start}.npy", tmp_path / "stages"]
         subprocess.run(command, env=environment, cwd=ROOT, check=True)
-        kernels.append({path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/ovserve/kernels/*/*")})
+        kernels.append({path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/ovserve/kernels/*")})
         assert kernels[-1] == kernels[0] != {}  # a kernel that was compiled again would be written again
         assert len(list((tmp_path / "stages").iterdir())) == len(StoredModel(folder).stages)
         assert max_error(np.load(tmp_path / f"{start}.npy"), expected) < TOLERANCE

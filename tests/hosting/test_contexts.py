@@ -105,8 +105,8 @@ def test_an_export_is_forecast_without_being_adopted(tmp_path, monkeypatch):
 def test_a_promise_costs_no_stage_and_few_clients(size, gib, profile, shared):
     ram = gib * GIB
     gpu, settings = profile and read_profile(profile, ram), EngineConfig(context_ceiling=True, shares_memory=shared)
-    free, context = Planner(size, EngineConfig(), ram, gpu).plan(), steady_context(size, settings, ram, gpu)
-    fixed = Planner(size, replace(settings, context_length=context), ram, gpu).plan()
+    free, context = Planner.here(size, EngineConfig(), ram, gpu).plan(), steady_context(size, settings, ram, gpu)
+    fixed = Planner.here(size, replace(settings, context_length=context), ram, gpu).plan()
     assert fixed.context_length == context <= free.context_length
     assert context >= 0.8 * (min(32_768, free.context_length) if shared else free.context_length)
     assert [stage.device for stage in fixed.stages] == [stage.device for stage in free.stages]

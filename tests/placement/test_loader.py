@@ -10,10 +10,11 @@ import pytest
 
 import ovserve
 from ovserve.cli.main import main
-from ovserve.engine.paged_cache import Target
-from ovserve.engine.paged_segment import CompiledStage, CompileError, PagedSegment
+from ovserve.engine.execution.paged_segment import CompiledStage, CompileError, PagedSegment
 from ovserve.placement import builder, gpu_cache
 from ovserve.placement.canaries import examiner, process, reference
+from ovserve.placement.devices.cpu import CpuDevice
+from ovserve.placement.devices.gpu import GpuDevice
 from ovserve.placement.gpus import Gpu
 from ovserve.repository.gpu_files import forget_gpu_files
 from tests.support.models import DIRECT
@@ -46,7 +47,7 @@ class Bench:
         patch.setattr("ovserve.placement.gpus.used_memory", lambda _: 0)
         patch.setattr("ovserve.backends.native.find_gpu", lambda _: STAND_IN)
         # A CPU with bfloat16 would use it, and round far more than a GPU's float16.
-        patch.setattr(builder, "Target", lambda device, _, **options: Target(device, True, **options))
+        patch.setattr(GpuDevice, "target", lambda _, cache: CpuDevice(exact=True).target(cache))
 
     def _compile(self, stored, stage, *arguments):
         self.compiled.append(stage.name)
@@ -126,7 +127,7 @@ def test_without_xmx_auto_takes_the_cpu_and_an_explicit_gpu_gathers(staged, benc
     assert (segments(staged), bench.compiled) == (["CpuSegment"], [])
     assert "5 of 5 stages run on the CPU" in caplog.text
     assert "no XMX" in caplog.text
-    monkeypatch.setattr("ovserve.placement.planner._GATHER_SCRATCH_BYTES", 1)  # one token in each step
+    monkeypatch.setattr("ovserve.placement.devices.gpu._GATHER_SCRATCH_BYTES", 1)  # one token in each step
     assert segments(staged, device="GPU") == ["PagedSegment"]
     assert f"{LINEAR}, gather experts, steps of 1" in bench.verdict()["findings"]
 
@@ -149,7 +150,7 @@ def test_a_canary_that_fails_to_compile_moves_its_kind(staged, bench, monkeypatc
 @pytest.mark.parametrize("first_load", [True, False])
 def test_a_card_that_another_program_uses_gets_smaller_caches(staged, bench, monkeypatch, caplog, first_load):
     def crowded(model, stages, capacity):
-        if capacity.blocks > 100:
+        if capacity.blocks[0].count > 100:
             raise CompileError("GPU", RuntimeError("CL_MEM_OBJECT_ALLOCATION_FAILURE"))
         return PagedSegment(model, stages, capacity)
 
@@ -220,18 +221,20 @@ def test_near_ties_in_a_router_are_no_fault_but_other_choices_are(staged, bench,
 
 @pytest.mark.parametrize("lost", ["block", "state"])
 def test_a_fork_that_loses_its_prefix_refuses_the_gpu(staged, bench, monkeypatch, lost):
-    forward, rearrange = PagedSegment.forward, PagedSegment.rearrange
+    forward, start = PagedSegment.forward, PagedSegment.__init__
 
-    def without_copies(segment, copies, *released):
-        rearrange(segment, [] if bench.holds(segment, "layers_003") else copies, *released)
+    def without_copies(segment, *arguments):
+        start(segment, *arguments)
+        for tensor in segment.caches.values() if bench.holds(segment, "layers_003") else ():
+            vars(tensor)["copy"] = lambda *_: None
 
-    def without_saved_rows(segment, batch, hidden):
-        rows, first = batch.rows.copy(), batch.row_begins[:-1]
-        rows[first] *= (rows[first] == rows[first + 1]) | (not bench.holds(segment, "layers_000"))
-        return forward(segment, replace(batch, rows=rows), hidden)
+    def without_snapshots(segment, batch, hidden):
+        slots, first = batch.slots.copy(), batch.slot_begins[:-1]
+        slots[first] *= (slots[first] == slots[first + 1]) | (not bench.holds(segment, "layers_000"))
+        return forward(segment, replace(batch, slots=slots), hidden)
 
     monkeypatch.setattr(
-        PagedSegment, *(("rearrange", without_copies) if lost == "block" else ("forward", without_saved_rows))
+        PagedSegment, *(("__init__", without_copies) if lost == "block" else ("forward", without_snapshots))
     )
     assert segments(staged) == ["CpuSegment"]
 
@@ -264,7 +267,7 @@ def test_a_canary_that_ends_its_process_costs_only_the_gpu(staged, bench, monkey
 
 
 def test_a_limit_too_small_is_refused_before_any_compile(staged, bench, monkeypatch):
-    monkeypatch.setattr(builder, "Host", None)
+    monkeypatch.setattr(builder, "CpuSegment", None)
     with pytest.raises(ovserve.ModelError, match="but has 100 MiB"):
         ovserve.LLM(staged.folder, memory_limit="100MiB")
     assert not bench.compiled

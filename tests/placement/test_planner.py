@@ -22,7 +22,7 @@ def planned(tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(config))
         gpu = profile and replace(read_profile(profile, ram), **gpu_changes or {})
         size = measure_source(FolderSource(tmp_path), precision)
-        return Planner(size, EngineConfig(**settings), ram, gpu, granted=granted).plan()
+        return Planner.here(size, EngineConfig(**settings), ram, gpu, granted).plan()
 
     return plan
 
@@ -42,10 +42,10 @@ def test_a_long_context_that_was_asked_for_leaves_the_clients_their_places(plann
 
 def test_experts_that_openvino_copies_are_counted(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN_35B))
-    planner = Planner(measure_source(FolderSource(tmp_path), None), EngineConfig(), 12 * GIB)
+    planner = Planner.here(measure_source(FolderSource(tmp_path), None), EngineConfig(), 12 * GIB, None)
     assert planner.plan().memories[0].mapped > 16 * GIB
     with pytest.raises(ModelError, match="needs"):
-        replace(planner, maps_experts=False).plan()
+        replace(planner, host=replace(planner.host, isa=None)).plan()
 
 
 @pytest.mark.parametrize("profile", profile_names())
@@ -99,14 +99,14 @@ def test_a_share_of_a_card_bounds_all_but_the_working_context(planned):
 
 
 @pytest.mark.parametrize("profile", ["arc-a770", "igpu"])
-def test_the_context_is_reserved_before_rows_of_state(planned, profile):
+def test_the_context_is_reserved_before_slots_of_state(planned, profile):
     for limit in (GIB // 2, GIB + (100 << 20), 3 * GIB):
         plan = planned(QWEN_4B, profile, cache_limit=limit)
         assert 0.95 * limit < plan.memories[-1].caches <= limit
         assert plan.context_length >= min(32768, (limit - (60 << 20)) // 32768)
 
 
-def test_on_the_cpu_rows_that_no_client_uses_cost_no_context(planned):
+def test_on_the_cpu_slots_that_no_client_uses_cost_no_context(planned):
     plan = planned(QWEN_4B, cache_limit=2 * GIB)
     assert (plan.context_length > 60_000, plan.clients > 16, plan.capacity.budget <= 2 * GIB) == (True, True, True)
 
@@ -122,9 +122,9 @@ def test_attentions_scratch_is_counted_and_bounded(planned):
     assert 32 <= without.capacity.tokens_beside(32768) < 64
 
 
-def test_exact_modes_rows_are_float32(planned):
+def test_exact_modes_slots_are_float32(planned):
     half, exact = (planned(QWEN_4B, "arc-a770", exact=exact).capacity for exact in (False, True))
-    assert (exact.row_bytes, exact.block_bytes) == (2 * half.row_bytes, 2 * half.block_bytes)
+    assert (exact.slots.each, exact.blocks[0].each) == (2 * half.slots.each, 2 * half.blocks[0].each)
 
 
 @pytest.mark.parametrize(
@@ -189,3 +189,28 @@ def test_the_command_prints_json_and_reads_profile_files(repository, moe, tmp_pa
     assert (plan["gpu"], [stage["experts"] for stage in plan["stages"]]) == ("Mine", ["fused", None])
     profile.write_text('name = "Mine"')
     assert "missing required field `hw_matmul`" in run_cli(*arguments).stderr
+
+
+WINDOWED = DENSE_8B | {"use_sliding_window": True, "sliding_window": 1024, "max_window_layers": 6}
+
+
+@pytest.mark.parametrize("profile", [None, "arc-b580", "igpu"])
+@pytest.mark.parametrize("full_layers", [0, 6])
+def test_windowed_layers_are_planned_for_their_windows(planned, profile, full_layers):
+    limit, token = GIB, 2 * 4 * 128 * 2  # one token's keys and values in one layer
+    full = planned(DENSE_8B, profile, cache_limit=limit)
+    plan = planned(WINDOWED | {"max_window_layers": full_layers}, profile, cache_limit=limit)
+    assert full.context_length == pytest.approx(limit / (36 * token), rel=0.01)
+    assert plan.memories[-1].caches <= limit
+    assert plan.context_length > 3 * full.context_length if full_layers else plan.context_length == 262144
+    assert plan.capacity.holds(plan.context_length)
+    # A few clients can each have a whole window.
+    assert plan.capacity.blocks[1024].count * 32 >= 6 * (1024 + 256)
+    if plan.capacity.partitions:
+        assert plan.capacity.partitions * 256 >= plan.capacity.attended(plan.context_length)
+
+
+def test_a_context_that_was_asked_for_needs_only_one_window(planned):
+    plan = planned(WINDOWED, "arc-b580", context_length=131072, cache_limit=1)
+    assert {window: pool.count for window, pool in plan.capacity.blocks.items()} == {0: 4096, 1024: 41}
+    assert (plan.context_length, set(devices(plan))) == (131072, {"GPU"})

@@ -1,10 +1,27 @@
 """Engines in the test's own process."""
 
 from concurrent.futures import Future
+from contextlib import closing, contextmanager
 
+import pytest
+
+from ovserve.backends.native import NativeBackend
+from ovserve.chat.model import LoadedModel
 from ovserve.chat.replies import collect
+from ovserve.common.config import EngineConfig
 
 OPTIONS = {"max_tokens": 3, "logprobs": 20, "temperature": 0, "ignore_eos": True}
+
+
+@contextmanager
+def loaded(version, form="cpu", helpers=None, **settings):
+    settings = EngineConfig(**{"context_length": 512, "exact": True} | settings)
+    with pytest.MonkeyPatch.context() as patch:
+        if form == "paged":
+            patch.setattr("ovserve.placement.devices.cpu.best_isa", lambda: None)
+        engine = NativeBackend(version.folder, settings).start(2 << 30, helpers)
+    with closing(LoadedModel(version.folder, engine, settings)) as model:
+        yield model
 
 
 class Link:

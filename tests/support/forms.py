@@ -6,24 +6,26 @@ from itertools import count
 import numpy as np
 import pytest
 
-from ovserve.engine.batching import build_batch
-from ovserve.engine.cpu_segment import CpuSegment
-from ovserve.engine.paged_cache import Target
-from ovserve.engine.paged_segment import CompiledStage, PagedSegment
+from ovserve.engine.block_table import BlockTable
+from ovserve.engine.execution.batching import build_batch
+from ovserve.engine.execution.cpu_segment import CpuSegment
+from ovserve.engine.execution.paged_segment import CompiledStage, PagedSegment
 from ovserve.engine.sequence import Chunk, Sequence
-from ovserve.engine.space import blocks_for
 from ovserve.engine.stored_model import StoredModel
-from ovserve.graphs.batch import Capacity
-from ovserve.graphs.forms.cpu_buffers import Workspace
+from ovserve.graphs.batch import Capacity, PoolSize, blocks_for
+from ovserve.graphs.forms.graph import angle_inputs
 from ovserve.graphs.forms.paged import PagedForm
 from ovserve.graphs.kernels.isa import ISAS, best_isa
 from ovserve.graphs.runtime import ov
+from ovserve.placement.devices.cpu import CpuDevice
+from ovserve.placement.devices.gpu import GpuDevice
+from ovserve.placement.gpus import find_gpu
 
 # AVX-512 takes long to compile where it has to be emulated.
 EACH_ISA = [
     pytest.param(name, marks=[pytest.mark.slow] * (isa.lanes > 8 and not isa.native)) for name, isa in ISAS.items()
 ]
-CAPACITY = Capacity(step_tokens=400, sequences=8, blocks=64, rows=16)
+BLOCKS = 64
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
@@ -35,7 +37,7 @@ def stored_logits(folder, pieces):
     model, values, logits, position = StoredModel(folder).architecture, {}, [], 0
     for piece in pieces:
         values["hidden"] = embeddings(np.array(piece, np.int32))[0]
-        values["cos"], values["sin"] = model.attention.angles(np.tile(np.arange(len(piece)) + position, (3, 1)))
+        values |= angle_inputs(model, np.tile(np.arange(len(piece)) + position, (3, 1)))
         for stage in stages:
             zeros = {port.any_name: np.zeros(port.partial_shape.get_min_shape(), np.float32) for port in stage.inputs}
             outputs = stage({name: values.get(name, empty) for name, empty in zeros.items()})
@@ -48,24 +50,28 @@ def stored_logits(folder, pieces):
 class Driver:
     """`form` is "paged", "gather", "cpu", or the name of an instruction set."""
 
-    def __init__(self, folder, form, *, exact=True, threads=2, capacity=CAPACITY, cache=None, device="CPU"):
+    def __init__(self, folder, form, *, exact=True, threads=2, blocks=BLOCKS, cache=None, device="CPU"):
         stored = StoredModel(folder)
         self.embeddings = stored.table("embeddings")
+        self._windows = {layer.attention.window for layer in stored.architecture.layers if layer.attention}
+        capacity = Capacity(400, 8, dict.fromkeys(self._windows, PoolSize(blocks)), PoolSize(16))
         if form in ("paged", "gather"):
-            target, options = Target(device, exact, cache=cache), {"gather_experts": form == "gather"}
+            gpu = find_gpu(device)
+            target = (GpuDevice(exact, gpu) if gpu else CpuDevice(exact)).target(cache)
+            options = {"gather_experts": form == "gather"}
             stages = [
                 CompiledStage(stored, s, target, PagedForm(stored.architecture, **options)) for s in stored.stages
             ]
             self.stages, self.runner = stages, PagedSegment(stored.architecture, stages, capacity)
         else:
-            workspace = Workspace(ISAS.get(form) or best_isa(), threads, exact=exact)
+            workspace = CpuDevice(exact, ISAS.get(form) or best_isa(), threads).workspace()
             self.runner = CpuSegment(stored, stored.stages, capacity, workspace)
         # Blocks are handed out backwards, so that nothing can rely on their order.
-        self._blocks, self._rows = count(capacity.blocks - 1, -1), count(1)
+        self._blocks, self._slots = count(blocks - 1, -1), count(1)
 
     def sequence(self, tokens):
         blocks = [next(self._blocks) for _ in range(blocks_for(len(tokens)))]
-        return Sequence(tokens, 0, blocks, next(self._rows))
+        return Sequence(tokens, 0, {window: BlockTable(blocks) for window in self._windows}, next(self._slots))
 
     def step(self, *work, **overrides):
         """Advance each (sequence, count) in one batch."""
@@ -73,10 +79,10 @@ class Driver:
         batch = build_batch(chunks)
         arrays = {name: np.array(values, np.int32) for name, values in overrides.items()}
         batch = replace(batch, picked=np.arange(len(batch.tokens), dtype=np.int32), **arrays)
-        self.final, scores = self.runner.forward(batch, self.embeddings.decompress(batch.tokens))
+        self.final, logits = self.runner.forward(batch, self.embeddings.decompress(batch.tokens))
         for chunk in chunks:
             chunk.sequence.computed = chunk.end
-        return np.split(scores.copy(), batch.begins[1:-1])
+        return np.split(logits.copy(), batch.begins[1:-1])
 
     def logits(self, pieces):
         sequence = self.sequence([token for piece in pieces for token in piece])

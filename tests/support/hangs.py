@@ -6,11 +6,11 @@ _SITE = """
 import sys, time
 
 def trap(frame, event, _):
-    if event == "call" and frame.f_code.co_name == "tower_inputs":
+    if event == "call" and frame.f_code.co_name == "inputs" and "vision" in frame.f_code.co_filename:
         time.sleep(600)
 
 def watch(event, arguments):
-    if event == "import" and arguments[0] == "ovserve.graphs.vision":
+    if event == "import" and arguments[0] == "ovserve.engine.image_encoder":
         import threading
         threading.settrace(trap)
 

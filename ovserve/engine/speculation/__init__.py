@@ -1,1 +1,1 @@
-"""Drafts tokens for a step to check. A draft stands only if the sampler draws it anyway, so replies are unchanged."""
+"""Speculative decoding. A draft token is accepted only if the sampler draws it anyway, so replies are unchanged."""

@@ -1,4 +1,4 @@
-"""Drafts with Qwen3.5's own MTP head, on the CPU's kernels.
+"""Drafts with a model's own MTP head, on the CPU's kernels.
 
 At each position the head takes the model's final state and the next token, and predicts the one after. Its keys and
 values lie in blocks of the same numbers as the model's, so the prefix cache covers them too.
@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ovserve.engine.batching import build_batch
-from ovserve.engine.cpu_segment import tables_of
-from ovserve.engine.runner import rearrange_arrays
+from ovserve.engine.execution.batching import build_batch
+from ovserve.engine.execution.cpu_segment import CpuSegment, caches_of
 from ovserve.engine.sequence import Chunk, Sequence
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.batch import Capacity
-from ovserve.graphs.decoder import FREQUENT_TOKENS, MTP, Decoder
+from ovserve.graphs.extras import FREQUENT_TOKENS, MTP
 from ovserve.graphs.forms.cpu import CpuForm
 from ovserve.graphs.forms.cpu_buffers import Workspace
+from ovserve.graphs.stages import MtpStage
 
-# Other languages' tokens are beyond the frequent ones, so a sequence's latest such tokens are scored too.
+# Other languages' tokens are beyond the frequent ones, so a sequence's latest such tokens get logits too.
 _RARE_TOKENS = 192
 _LONGEST_BACKLOG = 8
 
@@ -39,8 +39,10 @@ class Backlog:
 
 
 class MtpHead:
-    def __init__(self, stored: StoredModel, capacity: Capacity, workspace: Workspace) -> None:
-        model, weights = stored.architecture, stored.weights(MTP)
+    def __init__(self, stored: StoredModel, capacity: Capacity, workspace: Workspace, last: CpuSegment) -> None:
+        """`last` is the segment that ends the model."""
+        model, weights, self._last = stored.architecture, stored.weights(MTP), last
+        assert model.mtp and model.mtp.layer.attention
         self._embeddings, self._epsilon = stored.table("embeddings"), model.epsilon
         self._head = stored.weights("head").matrix("head", model.vocabulary, model.hidden)
         self._input_scales = self._head.input_scales.values[0].copy() if self._head.input_scales else np.float32(1)
@@ -48,23 +50,26 @@ class MtpHead:
         self._frequent = min(FREQUENT_TOKENS, stored.manifest.vocabulary.size)
         capacity = replace(capacity, step_tokens=capacity.step_tokens + (_LONGEST_BACKLOG + 1) * capacity.sequences)
 
-        # A prompt's tokens need only their keys and values, which is a small part of the layer.
-        decoder = Decoder(model, weights)
+        # Prefill needs only its keys and values, which is a small part of the layer.
         self._drafting = form = CpuForm(model, capacity, workspace)
-        self._final = form.pick(decoder.mtp(form, form.hidden, form.embedded))
-        self._scores = form.linear(self._final, self._head.first_rows(self._frequent), None)
+        self._final = form.pick(MtpStage().build(model, weights, form, form.hidden)["final"])
+        self._logits = form.linear(self._final, self._head.first_rows(self._frequent), None)
         form.end_block()
-        self._filling = CpuForm(model, capacity, workspace, form.key_caches)
-        self._filling.remember(*decoder.mtp_keys(self._filling, self._filling.hidden, self._filling.embedded))
-        self._filling.end_block()
-        self.tables = tables_of(form, model)
+        self._filling = form = CpuForm(model, capacity, workspace, form.kv_caches)
+        net = model.net(weights, form)
+        keys, values = model.mtp.keys_and_values(net, model.mtp.input(net, form.hidden, form.embedded))
+        form.store_kv(keys, values, model.mtp.layer.attention, len(model.layers))
+        form.end_block()
+        self.caches = caches_of(form, model)
         for stage in (MTP, "head"):
             stored.weights(stage).release()
         specials = [token.id for token in stored.manifest.vocabulary.added if token.id >= self._frequent]
         self._specials = dict(zip(specials, self._head.decompress(np.array(specials)), strict=True)) if specials else {}
 
-    def rearrange(self, copies: list[tuple[int, int]], blocks: list[int]) -> None:
-        rearrange_arrays(self._drafting.block_caches, [], copies, blocks, [])
+    @property
+    def residual(self) -> np.ndarray:
+        """The model's, for each token of its last step."""
+        return self._last.residual
 
     def observe(self, steps: list[tuple[Sequence, Backlog, np.ndarray, bool]]) -> None:
         """For each sequence, the residual stream of the tokens just computed, and whether it has ended."""
@@ -97,9 +102,9 @@ class MtpHead:
         work = {n: (s, b.start, b.states, s.tokens[b.start + 1 :]) for n, (s, b, _) in enumerate(wanted)}
         while work:
             self._run(self._drafting, list(work.values()))
-            rows = zip(list(work.items()), self._final.values.copy(), self._scores.values, strict=True)
-            for (index, (sequence, start, states, _)), final, scores in rows:
-                drafts[index].append(token := self._choose(sequence, wanted[index][1], final, scores))
+            rows = zip(list(work.items()), self._final.values.copy(), self._logits.values, strict=True)
+            for (index, (sequence, start, states, _)), final, logits in rows:
+                drafts[index].append(token := self._choose(sequence, wanted[index][1], final, logits))
                 work[index] = sequence, start + len(states), final[None], [token]
                 if len(drafts[index]) == wanted[index][2]:
                     del work[index]
@@ -116,11 +121,11 @@ class MtpHead:
         form.embedded.values[:] = self._embeddings.decompress(tokens)
         form.program.run()
 
-    def _choose(self, sequence: Sequence, backlog: Backlog, final: np.ndarray, scores: np.ndarray) -> int:
-        best, (tokens, rows) = int(scores.argmax()), self._rare_table(sequence, backlog)
+    def _choose(self, sequence: Sequence, backlog: Backlog, final: np.ndarray, logits: np.ndarray) -> int:
+        best, (tokens, rows) = int(logits.argmax()), self._rare_table(sequence, backlog)
         final = final * self._input_scales
-        rare_scores = np.einsum("tw,w->t", rows, final) if tokens else scores[:1]
-        return tokens[rare_scores.argmax()] if rare_scores.max() > scores[best] else best
+        rare_logits = np.einsum("tw,w->t", rows, final) if tokens else logits[:1]
+        return tokens[rare_logits.argmax()] if rare_logits.max() > logits[best] else best
 
     def _rare_table(self, sequence: Sequence, backlog: Backlog) -> tuple[list[int], np.ndarray]:
         unseen = (

@@ -1,4 +1,4 @@
-"""How many drafts pay, from how often they stand and what they cost on this machine under this load."""
+"""How many drafts pay, from their acceptance rate and what they cost on this machine under this load."""
 
 from dataclasses import dataclass
 
@@ -12,26 +12,26 @@ _MARGIN = 1.05
 
 
 @dataclass
-class Odds:
-    """That a draft stands, given that those before it did."""
+class AcceptanceRate:
+    """The chance that a draft is accepted, given that those before it were."""
 
-    stood: float
+    accepted: float
     tried: float = 3
 
     @property
     def chance(self) -> float:
-        return self.stood / self.tried
+        return self.accepted / self.tried
 
-    def observe(self, stood: int, *, fell: bool) -> None:
-        for outcome in [1] * stood + [0] * fell:
-            self.stood, self.tried = self.stood * _MEMORY + outcome, self.tried * _MEMORY + 1
+    def observe(self, accepted: int, *, rejected: bool) -> None:
+        for outcome in [1] * accepted + [0] * rejected:
+            self.accepted, self.tried = self.accepted * _MEMORY + outcome, self.tried * _MEMORY + 1
 
 
 @dataclass
 class _Costs:
     """At one number of sequences."""
 
-    checking: float  # one more token, as a share of a plain step
+    verifying: float  # one more token, as a share of a plain step
     drafting: float = 0.08  # one run of the MTP head, likewise
     plain_seconds: float = 0
     since_plain: int = _PLAIN_EVERY
@@ -42,7 +42,7 @@ class Pacer:
         self._costs: dict[int, _Costs] = {}
 
     def lengths(self, offers: list[tuple[float, int, bool]], sequences: int, most: int) -> list[int]:
-        """Each offer is a sequence's odds, how many it can draft, and whether with the MTP head."""
+        """Each offer is a sequence's acceptance rate, how many it can draft, and whether with the MTP head."""
         costs, lengths = self._at(sequences), [0] * len(offers)
         if costs.since_plain >= _PLAIN_EVERY:
             return lengths
@@ -54,9 +54,9 @@ class Pacer:
             # One run of the head drafts a token for every sequence.
             new_run = offers[index][2] and lengths[index] == head_runs
             cost = (
-                costs.checking + costs.drafting * new_run / sum(offer[2] for offer in offers)
+                costs.verifying + costs.drafting * new_run / sum(offer[2] for offer in offers)
                 if new_run
-                else costs.checking
+                else costs.verifying
             )
             if gain / cost < _MARGIN * tokens / time:
                 break
@@ -74,11 +74,11 @@ class Pacer:
             stale = costs.since_plain > 0
             costs.plain_seconds, costs.since_plain = seconds if stale else _blend(costs.plain_seconds, seconds), 0
             # What was dear when it was last tried may have been so by chance.
-            costs.checking = min(costs.checking, costs.checking * 0.998 + _guess(sequences) * 0.002)
+            costs.verifying = min(costs.verifying, costs.verifying * 0.998 + _guess(sequences) * 0.002)
         elif costs.plain_seconds:
             costs.since_plain += 1
             measured = (seconds / costs.plain_seconds - 1) / drafts
-            costs.checking = _blend(costs.checking, min(max(measured, _guess(sequences) / 4), 1 / sequences))
+            costs.verifying = _blend(costs.verifying, min(max(measured, _guess(sequences) / 4), 1 / sequences))
 
     def timed_head(self, sequences: int, seconds: float) -> None:
         if (costs := self._at(sequences)).plain_seconds:

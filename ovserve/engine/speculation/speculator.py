@@ -3,30 +3,30 @@
 import time
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from ovserve.engine.sequence import Chunk, Sequence
 from ovserve.engine.speculation.lookup import MATCH_LENGTHS, Lookup
 from ovserve.engine.speculation.mtp import Backlog, MtpHead
-from ovserve.engine.speculation.pacing import Odds, Pacer
+from ovserve.engine.speculation.pacing import AcceptanceRate, Pacer
 
-# Each draft of a model with recurrent state takes a row of it.
+# Each draft of a model with recurrent state takes a slot of it.
 MOST_DRAFTS, _MOST_STATELESS_DRAFTS, _MOST_MTP_DRAFTS = 7, 15, 4
 _MOST_IN_A_STEP, _MOST_SEQUENCES = 32, 24
-# A head whose drafts don't pay still makes a guess this often, unchecked, to learn whether they now would.
+# A head whose drafts don't pay still makes a guess this often, unverified, to learn whether they now would.
 _PROBE_EVERY = 12
-_LOOKUP_ODDS = dict(zip(MATCH_LENGTHS, (0.9, 0.65, 0.35, 0.15), strict=True))
+_LOOKUP_RATES = dict(zip(MATCH_LENGTHS, (0.9, 0.65, 0.35, 0.15), strict=True))
 
 
 @dataclass
 class _Drafting:
-    mtp_odds: Odds
-    lookup_odds: dict[int, Odds] = field(default_factory=lambda: {n: Odds(3 * p) for n, p in _LOOKUP_ODDS.items()})
+    mtp_rate: AcceptanceRate
+    lookup_rates: dict[int, AcceptanceRate] = field(
+        default_factory=lambda: {n: AcceptanceRate(3 * p) for n, p in _LOOKUP_RATES.items()}
+    )
     lookup: Lookup = field(default_factory=Lookup)
     backlog: Backlog = field(default_factory=Backlog)
     found: list[int] = field(default_factory=list)  # by lookup, for this step
     uses_mtp: bool = False
-    guesses: list[tuple[Odds, list[int]]] = field(default_factory=list)  # checked in this step or not
+    guesses: list[tuple[AcceptanceRate, list[int]]] = field(default_factory=list)  # verified in this step or not
 
 
 class Speculator:
@@ -35,7 +35,7 @@ class Speculator:
         self.drafted = self.accepted = 0
         self._most = MOST_DRAFTS if recurrent else _MOST_STATELESS_DRAFTS
         self._sequences: dict[Sequence, _Drafting] = {}
-        self._mtp_odds, self._steps = Odds(2.1), 0  # over all sequences; a new one starts from these
+        self._mtp_rate, self._steps = AcceptanceRate(2.1), 0  # over all sequences; a new one starts from these
 
     def plan(self, room: dict[Sequence, int]) -> dict[Sequence, int]:
         """How many drafts each sequence should have, of the most that it has `room` for. They must all be decoding."""
@@ -45,10 +45,10 @@ class Speculator:
         for sequence, most in room.items():
             drafting = self._of(sequence)
             length, drafting.found = drafting.lookup.find(sequence.tokens, min(most, self._most))
-            drafting.guesses = [(drafting.lookup_odds[length], drafting.found)] if drafting.found else []
-            chance = drafting.lookup_odds[length].chance if drafting.found else 0
-            drafting.uses_mtp = self._can_draft(sequence) and drafting.mtp_odds.chance > chance
-            by_mtp = drafting.mtp_odds.chance, min(most, _MOST_MTP_DRAFTS), True
+            drafting.guesses = [(drafting.lookup_rates[length], drafting.found)] if drafting.found else []
+            chance = drafting.lookup_rates[length].chance if drafting.found else 0
+            drafting.uses_mtp = self._can_draft(sequence) and drafting.mtp_rate.chance > chance
+            by_mtp = drafting.mtp_rate.chance, min(most, _MOST_MTP_DRAFTS), True
             offers.append(by_mtp if drafting.uses_mtp else (chance, len(drafting.found), False))
         return dict(zip(room, self.pacer.lengths(offers, len(room), _MOST_IN_A_STEP), strict=True))
 
@@ -70,18 +70,18 @@ class Speculator:
             self.pacer.timed_head(len(chunks), (time.perf_counter() - started) / max(map(len, drafts)))
             for (sequence, *_), tokens in zip(wanted, drafts, strict=True):
                 drafting = self._sequences[sequence]
-                drafting.guesses += (drafting.mtp_odds, tokens), (self._mtp_odds, tokens)
+                drafting.guesses += (drafting.mtp_rate, tokens), (self._mtp_rate, tokens)
                 sequence.drafts = tokens if drafting.uses_mtp else sequence.drafts
 
-    def observe(self, chunks: list[Chunk], residual: np.ndarray | None, ended: set[Sequence]) -> None:
-        """After the step's tokens have been sampled. `residual` is the model's for each token of the step."""
-        steps, row = [], 0
+    def observe(self, chunks: list[Chunk], ended: set[Sequence]) -> None:
+        """After the step's tokens have been sampled."""
+        steps, row, residual = [], 0, self.head.residual if self.head else None
         for chunk in chunks:
             drafting, sequence = self._of(chunk.sequence), chunk.sequence
             sampled = sequence.tokens[chunk.end - chunk.drafts :]
-            for odds, guess in drafting.guesses:
-                stood = _agreement(guess, sampled)
-                odds.observe(stood, fell=stood < min(len(guess), len(sampled)))
+            for rate, guess in drafting.guesses:
+                accepted = _agreement(guess, sampled)
+                rate.observe(accepted, rejected=accepted < min(len(guess), len(sampled)))
             drafting.guesses, drafting.uses_mtp = [], False
             self.drafted += chunk.drafts
             self.accepted += _agreement(sequence.drafts[: chunk.drafts], sampled)
@@ -102,7 +102,7 @@ class Speculator:
 
     def _of(self, sequence: Sequence) -> _Drafting:
         if sequence not in self._sequences:
-            self._sequences[sequence] = _Drafting(replace(self._mtp_odds, stood=6 * self._mtp_odds.chance, tried=6))
+            self._sequences[sequence] = _Drafting(replace(self._mtp_rate, accepted=6 * self._mtp_rate.chance, tried=6))
         return self._sequences[sequence]
 
 

@@ -1,5 +1,6 @@
 """Runs trials on the GPU."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -9,13 +10,13 @@ from importlib.resources import files
 import numpy as np
 
 from ovserve.common.manifest import TOKENIZER
-from ovserve.engine.paged_segment import CompileError
+from ovserve.engine.execution.paged_segment import CompileError
 from ovserve.errors import format_size, reason_for
 from ovserve.graphs.runtime import text_core
 from ovserve.placement import gpus
 from ovserve.placement.builder import Builder
 from ovserve.placement.canaries.reference import TOLERANCE, Reference, relative_errors
-from ovserve.placement.canaries.script import Guard, Script, full_script, short_script
+from ovserve.placement.canaries.script import Guard, Script, full_script, narrowed, short_script
 from ovserve.placement.canaries.trials import Finding, Trial, is_short_of_memory
 from ovserve.placement.plan import Plan, StagePlan
 
@@ -69,23 +70,25 @@ class Examiner:
         return Finding(float(max(map(np.max, errors.values()))))
 
     def _try_canary(self, trial: Trial, text: list[int]) -> Errors:
-        planned, capacity = trial.stage, self._plan.capacity
+        planned, builder = trial.stage, self._canary_builder
         assert planned
-        script = full_script(text, capacity.step_tokens, recurrent=capacity.row_bytes > 0)
+        script = full_script(text, self._plan.capacity.step_tokens, builder.stored.architecture)
         inputs = self._embedded(script)
-        reference = Reference(self._stored, self._builder.stages[planned.name], script, inputs)
-        self._builder.discard(planned)  # so that it starts with the kernels for any shape
+        reference = Reference(builder.stored, builder.stages[planned.name], script, inputs)
+        builder.discard(planned)  # so that it starts with the kernels for any shape
         before = self._used_memory()
-        self._builder.compile(planned)
+        builder.compile(planned)
         self._check_memory(planned, before)  # steps on weights that have been expanded could exhaust the machine
         compiled = self._used_memory()
-        segment = self._builder.segment([planned], script.capacity)
+        segment = builder.segment([planned], script.capacity)
         caches = self._used_memory() - compiled
         errors = reference.errors(script.run(segment, inputs, self._guard))
         if _few_are_wrong(errors):
             wait_for_kernels()
             errors = np.maximum(errors, reference.errors(script.run(segment, inputs, self._guard)))
         self._check_memory(planned, before + caches)
+        if builder is not self._builder:
+            builder.discard(planned)
         return {trial.subject: errors}
 
     def _try_whole(self, text: list[int]) -> Errors:
@@ -101,7 +104,7 @@ class Examiner:
         errors: Errors = {}
         for planned in self._plan.stages:
             inputs, hidden = hidden, script.run(self._builder.segment([planned], script.capacity), hidden, self._guard)
-            if planned.device == "GPU":
+            if planned.offloaded:
                 reference = Reference(self._stored, self._builder.stages[planned.name], script, inputs)
                 errors[f"its stage {planned.name}"] = reference.errors(hidden)
         return errors | {"the whole model": relative_errors(script.run(runner, embedded, self._guard), hidden)}
@@ -112,11 +115,20 @@ class Examiner:
             raise _TooLargeError(f"{format_size(used)}, not {format_size(expected)}")
 
     def _used_memory(self) -> int:
-        assert self._builder.gpu
-        return gpus.used_memory(self._builder.gpu)
+        assert self._builder.accelerator
+        return gpus.used_memory(self._builder.accelerator.hardware)
 
     def _embedded(self, script: Script) -> list[np.ndarray]:
         return [self._stored.table("embeddings").decompress(step.batch.tokens) for step in script.steps]
+
+    @cached_property
+    def _canary_builder(self) -> Builder:
+        """Unless a window must be narrowed, what a canary compiles serves the whole model too."""
+        stored = copy.copy(self._stored)
+        stored.architecture = narrowed(stored.architecture)
+        if stored.architecture == self._stored.architecture:
+            return self._builder
+        return Builder(stored, self._builder.host, self._builder.accelerator)
 
     @cached_property
     def _texts(self) -> list[list[int]]:

@@ -34,7 +34,7 @@ def examine(builder: Builder, plan: Plan, trials: list[Trial]) -> list[Finding]:
     """A finding for each trial, up to the first that fails."""
     with tempfile.TemporaryDirectory() as folder:
         (report := Path(folder) / "findings").touch()
-        order = builder.stored.folder, builder.settings, builder.gpu, builder.cache, plan, trials, report
+        order = builder.stored.folder, builder.host, builder.accelerator, builder.cache, plan, trials, report
         child = subprocess.run(_COMMAND, input=pickle.dumps(order), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         findings = msgspec.json.Decoder(Finding).decode_lines(report.read_bytes())
     if len(findings) < len(trials) and not any(finding.failure for finding in findings):
@@ -64,10 +64,10 @@ def _ending_on_a_hang() -> Iterator[None]:
 
 def _main() -> None:
     posix.end_with_parent()
-    folder, settings, gpu, cache, plan, trials, report = pickle.load(sys.stdin.buffer)
+    folder, host, accelerator, cache, plan, trials, report = pickle.load(sys.stdin.buffer)
     from ovserve.placement.canaries.examiner import Examiner  # a load that has its verdict doesn't need it
 
-    examiner = Examiner(Builder(StoredModel(folder), settings, gpu, cache), plan, _ending_on_a_hang)
+    examiner = Examiner(Builder(StoredModel(folder), host, accelerator, cache), plan, _ending_on_a_hang)
     for finding in examiner.examine(trials):
         with report.open("ab") as file:
             file.write(msgspec.json.encode(finding) + b"\n")

@@ -4,16 +4,17 @@ from functools import cached_property
 
 import numpy as np
 
-from ovserve.engine.paged_cache import Target
-from ovserve.engine.paged_segment import CompiledStage, PagedSegment
+from ovserve.engine.execution.paged_segment import CompiledStage, PagedSegment
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.forms.form import ExpertWeights
 from ovserve.graphs.forms.graph import GraphForm, f32, ints, reshape, split, width
 from ovserve.graphs.forms.paged import PagedForm
 from ovserve.graphs.runtime import ops, ov
+from ovserve.graphs.specs import Experts
 from ovserve.graphs.stages import Stage
 from ovserve.placement.canaries.script import Script
+from ovserve.placement.devices.cpu import CpuDevice
 
 # For any one token. Rounding to float16 and to 8-bit activations gives a few hundredths, and a fault about 1.
 TOLERANCE = 0.15
@@ -34,7 +35,7 @@ class Reference:
     def errors(self, outputs: list[np.ndarray]) -> np.ndarray:
         """For each token, less what a router's near ties explain."""
         distances = _lengths(np.concatenate(outputs) - self._expected)
-        routed = any(map(self._stored.architecture.is_sparse, self._stage.layers))
+        routed = any(layer.experts for layer in self._stage.specs(self._stored.architecture))
         if routed and (far := _relative(distances, self._scale) > TOLERANCE).any():
             distances = np.maximum(distances - far * 2 * self._effect_of_ties, 0)
         return _relative(distances, self._scale)
@@ -45,7 +46,7 @@ class Reference:
         return _lengths(self._run(_OtherWayOnTies(self._stored.architecture, _TIE)) - self._expected)
 
     def _run(self, form: PagedForm) -> np.ndarray:
-        compiled = CompiledStage(self._stored, self._stage, Target("CPU", exact=True), form)
+        compiled = CompiledStage(self._stored, self._stage, CpuDevice(exact=True).target(), form)
         segment = PagedSegment(self._stored.architecture, [compiled], self._script.capacity)
         return np.concatenate(self._script.run(segment, self._inputs))
 
@@ -60,18 +61,17 @@ class _OtherWayOnTies(PagedForm):
 
     def __init__(self, architecture: Architecture, lead: float) -> None:
         super().__init__(architecture)
-        assert architecture.experts
-        self._top, self._lead = architecture.experts.top, lead
+        self._lead = lead
 
-    def _mix_experts(self, x: ov.Output, logits: ov.Output, weights: ExpertWeights) -> ov.Output:
+    def _mix_experts(self, x: ov.Output, logits: ov.Output, weights: ExpertWeights, spec: Experts) -> ov.Output:
         logits = reshape(logits, -1, width(logits))
-        if self._top < width(logits):
-            runner_up = split(ops.topk(logits, self._top + 1, -1, "max", "value").output(0), self._top, 1)[1]
+        if spec.top_k < width(logits):
+            runner_up = split(ops.topk(logits, spec.top_k + 1, -1, "max", "value").output(0), spec.top_k, 1)[1]
             centred = ops.subtract(logits, ops.reduce_mean(logits, ints(-1), True))
             deviation = ops.sqrt(ops.reduce_mean(ops.multiply(centred, centred), ints(-1), True))
             nudged = ops.add(logits, ops.multiply(deviation, f32(self._lead)))
             logits = ops.select(ops.equal(logits, runner_up), nudged, logits).output(0)
-        return GraphForm._mix_experts(self, x, logits, weights)
+        return GraphForm._mix_experts(self, x, logits, weights, spec)
 
 
 def _lengths(rows: np.ndarray) -> np.ndarray:

@@ -33,7 +33,7 @@ def trials_of(plan: Plan) -> list[Trial]:
     """The first stage of each kind on the GPU, and then the whole."""
     canaries: dict[str, Trial] = {}
     for stage in plan.stages:
-        if stage.device == "GPU":
+        if stage.offloaded:
             key = f"{stage.kind}, {stage.experts or 'no'} experts, steps of {plan.capacity.step_tokens}"
             canaries.setdefault(key, Trial(key, stage))
     placement = hashlib.sha256(repr([(stage.device, stage.experts) for stage in plan.stages]).encode())

@@ -6,8 +6,7 @@ from itertools import accumulate, chain
 import numpy as np
 
 from ovserve.engine.sequence import Chunk
-from ovserve.engine.space import blocks_for
-from ovserve.graphs.batch import ZERO_ROW, Batch
+from ovserve.graphs.batch import BLOCK_TOKENS, ZERO_SLOT, Batch, BlockTables, first_block
 
 
 def build_batch(chunks: list[Chunk]) -> Batch:
@@ -15,18 +14,26 @@ def build_batch(chunks: list[Chunk]) -> Batch:
     positions = np.empty((3, begins[-1]), np.int32)
     for chunk, begin in zip(chunks, begins.tolist(), strict=False):
         positions[:, begin : begin + chunk.count] = chunk.sequence.positions(chunk.start, chunk.end)
-    rows = [chunk.rows or (chunk.sequence.row if chunk.start else ZERO_ROW, chunk.sequence.row) for chunk in chunks]
+    slots = [c.slots or (c.sequence.slot if c.start else ZERO_SLOT, c.sequence.slot) for c in chunks]
     return Batch(
         tokens=_joined(chunk.tokens for chunk in chunks),
         positions=positions,
         begins=begins,
         past=_array(chunk.start for chunk in chunks),
-        blocks=_joined(chunk.sequence.blocks[: blocks_for(chunk.end)] for chunk in chunks),
-        block_begins=_offsets(blocks_for(chunk.end) for chunk in chunks),
-        rows=_joined(rows),
-        row_begins=_offsets(map(len, rows)),
+        tables={window: _block_tables(window, chunks) for window in chunks[0].sequence.tables},
+        slots=_joined(slots),
+        slot_begins=_offsets(map(len, slots)),
         intervals=_array(chunk.interval for chunk in chunks),
         picked=_joined(range(end - chunk.picks, end) for end, chunk in zip(begins[1:].tolist(), chunks, strict=True)),
+    )
+
+
+def _block_tables(window: int, chunks: list[Chunk]) -> BlockTables:
+    tables = [chunk.sequence.tables[window].cut(first_block(window, chunk.start), chunk.end) for chunk in chunks]
+    return BlockTables(
+        blocks=_joined(table.blocks for table in tables),
+        begins=_offsets(len(table.blocks) for table in tables),
+        past=_array(chunk.start - table.first * BLOCK_TOKENS for chunk, table in zip(chunks, tables, strict=True)),
     )
 
 

@@ -4,9 +4,8 @@ from operator import methodcaller
 
 import numpy as np
 
-from ovserve.engine.runner import rearrange_arrays
+from ovserve.engine.execution.cache_tensors import CacheTensor, CacheTensors, Part
 from ovserve.engine.stored_model import StoredModel
-from ovserve.engine.tables import Part, Table, Tables, common_shape
 from ovserve.graphs.architecture import Architecture
 from ovserve.graphs.batch import Batch, Capacity
 from ovserve.graphs.forms.cpu import CpuForm
@@ -29,10 +28,11 @@ class CpuSegment:
             self._outputs = stage.build(stored.architecture, weights, form, hidden).values()
             weights.release()
         form.end_block()
-        self.tables = tables_of(form, stored.architecture)
+        self.caches = caches_of(form, stored.architecture)
 
     @property
     def residual(self) -> np.ndarray:
+        """That of every token of the last step, before the head."""
         return self._form.hidden.values
 
     def forward(self, batch: Batch, hidden: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -40,14 +40,11 @@ class CpuSegment:
         self._form.program.run()
         return tuple(output.values for output in self._outputs)
 
-    def rearrange(self, copies: list[tuple[int, int]], blocks: list[int], rows: list[int]) -> None:
-        rearrange_arrays(self._form.block_caches, self._form.row_caches, copies, blocks, rows)
 
-
-def tables_of(form: CpuForm, model: Architecture) -> Tables:
+def caches_of(form: CpuForm, model: Architecture) -> CacheTensors:
     return {
-        (part, layer): Table(cache, methodcaller("transpose", _AXES[part]), common_shape(model, part))
-        for parts, caches in ((list(_AXES)[:2], form.key_caches), (list(_AXES)[2:], form.state_caches))
+        (part, layer): CacheTensor(part, model.layer(layer).mixer, cache, methodcaller("transpose", _AXES[part]))
+        for parts, caches in ((list(_AXES)[:2], form.kv_caches), (list(_AXES)[2:], form.state_caches))
         for layer, pair in caches.items()
         for part, cache in zip(parts, pair, strict=True)
     }

@@ -1,51 +1,30 @@
 """The device that paged stages are compiled for, and their caches in its memory."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, get_args
 
 import ml_dtypes
 import numpy as np
 
-from ovserve.engine.tables import TOKEN_PARTS, Part, Table, common_shape
+from ovserve.engine.execution.cache_tensors import CacheTensor, Part
 from ovserve.graphs.architecture import Architecture
-from ovserve.graphs.batch import BLOCK_TOKENS, ZERO_ROW, Capacity
+from ovserve.graphs.batch import BLOCK_TOKENS, ZERO_SLOT, Capacity
 from ovserve.graphs.forms.paged import KV_CACHES, STATE_TABLES
 from ovserve.graphs.kernels.memory import reserve
-from ovserve.graphs.runtime import EXACT_PROPERTIES, core, ov
+from ovserve.graphs.runtime import core, ov
+from ovserve.graphs.specs import Attention
 
-_GPU_BLOCK_TOKENS = 16
 _PARTS: dict[str, Part] = dict(zip((*KV_CACHES, *STATE_TABLES), get_args(Part), strict=True))
 
 
 @dataclass(frozen=True)
 class Target:
-    device: str
-    exact: bool
-    threads: int | None = None
-    cache: Path | None = None  # keeps compiled stages
-    hw_matmul: bool = False
+    """What a device tells OpenVINO's paged ops."""
 
-    @property
-    def remote(self) -> bool:
-        return self.device.startswith("GPU")
-
-    @property
-    def block_tokens(self) -> int:
-        return _GPU_BLOCK_TOKENS if self.remote else BLOCK_TOKENS
-
-    @property
-    def properties(self) -> dict[str, Any]:
-        # Left alone, the GPU plugin picks a 4-bit KV cache for 4-bit weights.
-        properties: dict[str, Any] = {"KV_CACHE_PRECISION": "f32" if self.exact else "f16"}
-        if self.exact:
-            properties |= EXACT_PROPERTIES
-        elif self.hw_matmul:
-            # With XMX the plugin gives a token's 8-bit activations one scale, which outliers ruin. It makes this
-            # exception itself for a whole Qwen3.5, but can't tell that a stage of attention is part of one.
-            properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 128
-        optional = {"INFERENCE_NUM_THREADS": self.threads, "CACHE_DIR": self.cache and str(self.cache)}
-        return properties | {name: value for name, value in optional.items() if value}
+    device: str  # OpenVINO's name for it
+    properties: dict[str, Any]
+    block_tokens: int = BLOCK_TOKENS
+    remote: bool = False  # its memory can't be read from the host
 
     def tensor(self, element: ov.Type, *shape: int) -> ov.Tensor:
         """Memory on the device. On the CPU it costs nothing until it is written."""
@@ -58,25 +37,37 @@ def is_cache(port: ov.ConstOutput) -> bool:
     return port.any_name.partition(".")[0] in _PARTS
 
 
-class Cache:
-    """In the type and layout that the plugin chose. An entry is one of the scheduler's blocks or rows."""
+class _RemoteCacheTensor(CacheTensor):
+    def copy(self, source: int, target: int) -> None:
+        self.storage.entry(target).copy_from(self.storage.entry(source))
 
-    def __init__(self, target: Target, port: ov.ConstOutput, capacity: Capacity) -> None:
+    def release(self, numbers: list[int]) -> None:
+        """A device's memory is allocated whole."""
+
+
+class Cache:
+    """In the type and layout that the plugin chose. An entry is one of the scheduler's blocks or slots."""
+
+    def __init__(self, target: Target, port: ov.ConstOutput, model: Architecture, capacity: Capacity) -> None:
         kind, _, layer = port.any_name.partition(".")
         self.part, self.layer, self._remote, self._element = _PARTS[kind], int(layer), target.remote, port.element_type
         self.dtype = np.dtype(ml_dtypes.bfloat16 if self._element == ov.Type.bf16 else self._element.to_dtype())
-        paged = self.part in TOKEN_PARTS
-        count, pieces = (capacity.blocks, BLOCK_TOKENS // target.block_tokens) if paged else (capacity.rows, 1)
+        self._spec = spec = model.layer(self.layer).mixer
+        if isinstance(spec, Attention):
+            count, pieces = capacity.blocks[spec.window].count, BLOCK_TOKENS // target.block_tokens
+        else:
+            count, pieces = capacity.slots.count, 1
         self.shape = count, pieces, *(size.get_length() for size in list(port.partial_shape)[1:])
         if self._remote:
             self.tensor = target.tensor(self._element, count * pieces, *self.shape[2:])
-            self[[ZERO_ROW]] = np.zeros((1, *self.shape[1:]), self.dtype)
+            self[[ZERO_SLOT]] = np.zeros((1, *self.shape[1:]), self.dtype)
         else:
             self.memory = reserve(self.shape, self.dtype)
             self.tensor = self._around(self.memory.reshape(-1, *self.shape[2:]))
 
-    def table(self, model: Architecture) -> Table:
-        return Table(self if self._remote else self.memory, self._in_common_order, common_shape(model, self.part))
+    def common(self) -> CacheTensor:
+        kind, storage = (_RemoteCacheTensor, self) if self._remote else (CacheTensor, self.memory)
+        return kind(self.part, self._spec, storage, self._in_common_order)
 
     def entry(self, number: int) -> ov.RemoteTensor:
         _, pieces, *rest = self.shape

@@ -2,16 +2,17 @@
 
 import numpy as np
 
-from ovserve.engine.paged_cache import Cache, Target, is_cache
-from ovserve.engine.runner import rearrange_arrays
+from ovserve.engine.execution.paged_cache import Cache, Target, is_cache
 from ovserve.engine.stored_model import StoredModel
-from ovserve.engine.tables import TOKEN_PARTS
 from ovserve.errors import ModelError, reason_for
 from ovserve.graphs.architecture import Architecture
-from ovserve.graphs.batch import BLOCK_TOKENS, Batch, Capacity
-from ovserve.graphs.forms.paged import PagedForm
+from ovserve.graphs.batch import BLOCK_TOKENS, Batch, BlockTables, Capacity
+from ovserve.graphs.forms.graph import angle_inputs
+from ovserve.graphs.forms.paged import PagedForm, table_inputs
 from ovserve.graphs.runtime import core, ov
 from ovserve.graphs.stages import Stage
+
+_INDICES = ("begins", "past", "slots", "slot_begins", "intervals", "picked")
 
 
 class CompileError(ModelError):
@@ -37,19 +38,21 @@ class PagedSegment:
     def __init__(self, model: Architecture, stages: list[CompiledStage], capacity: Capacity) -> None:
         self._model, self._target, self._has_head = model, stages[0].target, not stages[-1].stage.layers
         try:
-            self._requests = [_Request(stage, capacity) for stage in stages]
+            self._requests = [_Request(stage, model, capacity) for stage in stages]
         except RuntimeError as error:
             raise CompileError(self._target.device, error) from error
-        self._caches = [cache for request in self._requests for cache in request.caches.values()]
-        self.tables = {(cache.part, cache.layer): cache.table(model) for cache in self._caches}
+        caches = [cache for request in self._requests for cache in request.caches.values()]
+        self.caches = {(cache.part, cache.layer): cache.common() for cache in caches}
 
     def forward(self, batch: Batch, hidden: np.ndarray) -> tuple[np.ndarray, ...]:
-        lengths = batch.past + np.diff(batch.begins)
-        arrays = vars(batch) | {"longest": np.array(lengths.max(), np.int32)}
+        arrays = {name: getattr(batch, name) for name in _INDICES}
         arrays["hidden"] = hidden.reshape(len(hidden), *PagedForm.middle_axes, -1)
-        arrays["blocks"], arrays["block_begins"] = split_blocks(batch, lengths, self._target.block_tokens)
-        angles = self._model.attention.angles(batch.positions)
-        arrays["cos"], arrays["sin"] = (np.tile(half, 2)[:, None, None] for half in angles)
+        for window, tables in batch.tables.items():
+            lengths = tables.past + np.diff(batch.begins)
+            blocks = split_blocks(tables, lengths, self._target.block_tokens)
+            arrays |= zip(table_inputs(window), (tables.past, *blocks, np.array(lengths.max(), np.int32)), strict=True)
+        for name, half in angle_inputs(self._model, batch.positions).items():
+            arrays[name] = np.tile(half, 2)[:, None, None]
         inputs = {name: ov.Tensor(array) for name, array in arrays.items()}
         *inner, last = self._requests
         # Between stages the hidden state stays on the device, in two tensors that take turns.
@@ -61,23 +64,13 @@ class PagedSegment:
             return hidden[:0], np.empty((0, self._model.vocabulary), np.float32)
         return tuple(tensor.data.reshape(tensor.shape[0], -1) for tensor in last.run(inputs).output_tensors)
 
-    def rearrange(self, copies: list[tuple[int, int]], blocks: list[int], rows: list[int]) -> None:
-        keys_and_values = [cache for cache in self._caches if cache.part in TOKEN_PARTS]
-        if not self._target.remote:
-            states = [cache.memory for cache in self._caches if cache.part not in TOKEN_PARTS]
-            return rearrange_arrays([cache.memory for cache in keys_and_values], states, copies, blocks, rows)
-        for cache in keys_and_values:
-            for source, target in copies:
-                cache.entry(target).copy_from(cache.entry(source))
-        return None
-
 
 class _Request:
-    def __init__(self, stage: CompiledStage, capacity: Capacity) -> None:
+    def __init__(self, stage: CompiledStage, model: Architecture, capacity: Capacity) -> None:
         self._stage, self._request = stage, stage.model.create_infer_request()
         # They are kept here too, as the request doesn't keep their memory alive.
         self.caches = {
-            port.any_name: Cache(stage.target, port, capacity) for port in stage.model.inputs if is_cache(port)
+            port.any_name: Cache(stage.target, port, model, capacity) for port in stage.model.inputs if is_cache(port)
         }
         for name, cache in self.caches.items():
             self._request.set_tensor(name, cache.tensor)
@@ -94,10 +87,10 @@ class _Request:
         return self._request
 
 
-def split_blocks(batch: Batch, lengths: np.ndarray, block_tokens: int) -> tuple[np.ndarray, np.ndarray]:
+def split_blocks(tables: BlockTables, lengths: np.ndarray, block_tokens: int) -> tuple[np.ndarray, np.ndarray]:
     """The batch's block tables for a device whose blocks are smaller than the scheduler's."""
     parts = BLOCK_TOKENS // block_tokens
-    split = (batch.blocks[:, None] * parts + np.arange(parts, dtype=np.int32)).ravel()
+    split = (tables.blocks[:, None] * parts + np.arange(parts, dtype=np.int32)).ravel()
     counts = -(-lengths // block_tokens)
-    tables = [split[begin * parts :][:count] for begin, count in zip(batch.block_begins, counts, strict=False)]
-    return np.concatenate(tables), np.cumsum([0, *counts], dtype=np.int32)
+    each = [split[begin * parts :][:count] for begin, count in zip(tables.begins, counts, strict=False)]
+    return np.concatenate(each), np.cumsum([0, *counts], dtype=np.int32)

@@ -7,11 +7,12 @@ import msgspec
 import numpy as np
 
 from ovserve.errors import ModelError
+from ovserve.graphs.specs import Rope
 
 
 class _Rope(msgspec.Struct):
     rope_theta: Annotated[float, msgspec.Meta(gt=1)]
-    partial_rotary_factor: float
+    partial_rotary_factor: float = 1.0
     rope_type: str | None = None
     type: str = "default"  # the older name
     factor: float = 1.0
@@ -24,8 +25,8 @@ class _Rope(msgspec.Struct):
     truncate: bool = True
 
 
-def read_rope(settings: dict[str, Any], head_size: int, context: int) -> tuple[tuple[float, ...], float, int]:
-    """The frequencies, the gain on cosines and sines, and the longest context."""
+def read_rope(settings: dict[str, Any], head_size: int, context: int) -> tuple[Rope, int]:
+    """It also gives the longest context, which scaling may extend."""
     rope = msgspec.convert(settings, _Rope)
     pairs = int(head_size * rope.partial_rotary_factor) // 2
     frequencies = rope.rope_theta ** -(np.arange(pairs) / pairs)
@@ -54,4 +55,4 @@ def read_rope(settings: dict[str, Any], head_size: int, context: int) -> tuple[t
         case other:
             raise ModelError(f"RoPE scaling of type '{other}' is not supported.")
     kept = kept.clip(0, 1)
-    return tuple((frequencies * (kept + (1 - kept) / rope.factor)).tolist()), gain, context
+    return Rope(tuple((frequencies * (kept + (1 - kept) / rope.factor)).tolist()), gain), context

@@ -1,0 +1,1 @@
+"""Reads the settings of a `config.json` that many families share."""

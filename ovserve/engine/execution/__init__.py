@@ -1,0 +1,1 @@
+"""Runs a step on a device, and holds the caches' tensors there."""

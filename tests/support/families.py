@@ -1,0 +1,20 @@
+"""Configs of small models whose layers have different specs."""
+
+WINDOW = 48
+_SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+_SMALL |= {"num_hidden_layers": 2, "max_position_embeddings": 2048}
+
+# The first layer has full attention, and the second a window.
+MIXED = _SMALL | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
+EXAMPLE = _SMALL | {
+    "model_type": "gemma4_text",
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": WINDOW,
+    "head_dim": 16,
+    "per_layer_config": {1: {"head_dim": 32, "num_key_value_heads": 1}},
+    "hidden_size_per_layer_input": 0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 10_000.0},
+    },
+}
