@@ -10,6 +10,7 @@ from ovserve.graphs.architecture import Architecture
 # Each family's class, and the values of `model_type` that it reads.
 FAMILIES = {
     "llama:Llama": ("llama",),
+    "mistral:Mistral": ("mistral", "ministral"),
     "qwen2:Qwen2": ("qwen2",),
     "qwen3:Qwen3": ("qwen3",),
     "qwen3:Qwen3Moe": ("qwen3_moe",),
