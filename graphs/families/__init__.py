@@ -16,6 +16,7 @@ FAMILIES = {
     "qwen3:Qwen3Moe": ("qwen3_moe",),
     "qwen3_5:Qwen35": ("qwen3_5", "qwen3_5_text"),
     "qwen3_5:Qwen35Moe": ("qwen3_5_moe", "qwen3_5_moe_text"),
+    "qwen3_next:Qwen3Next": ("qwen3_next",),
 }
 
 
