@@ -67,8 +67,8 @@ def main() -> None:
         (f"{sum(map(len, passages))} tokens", *KINDS, "all", "same top token", "MiB read for a token")
     ]
 
-    def add(name: str, scores: Iterable[np.ndarray], size: int) -> None:
-        parts = list(map(divergence, expected, scores))
+    def add(name: str, logits: Iterable[np.ndarray], size: int) -> None:
+        parts = list(map(divergence, expected, logits))
         kinds = [combined([part for part, (own, _) in zip(parts, TEXTS, strict=True) if own == kind]) for kind in KINDS]
         whole = combined(parts)
         rows.append(

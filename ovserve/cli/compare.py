@@ -31,18 +31,18 @@ def compare(options: Namespace) -> None:
         starts = range(0, len(tokens), size)[:_MOST_PASSAGES]
         passages += [(name, vocabulary.prompt_prefix + tokens[start : start + size]) for start in starts]
 
-    # One model is in memory at a time, and the first one's scores wait on disk.
+    # One model is in memory at a time, and the first one's logits wait on disk.
     found: dict[str, list[Divergence]] = {}
     with tempfile.TemporaryFile() as kept:
-        for scores in passage_logits(
+        for logits in passage_logits(
             reference, usable_memory(settings.memory_limit), [tokens for _, tokens in passages]
         ):
-            np.save(kept, scores)
+            np.save(kept, logits)
         kept.seek(0)
-        for index, scores in enumerate(
+        for index, logits in enumerate(
             passage_logits(other, usable_memory(settings.memory_limit), [t for _, t in passages])
         ):
-            found.setdefault(passages[index][0], []).append(divergence(np.load(kept), scores))
+            found.setdefault(passages[index][0], []).append(divergence(np.load(kept), logits))
     totals = {name: combined(parts) for name, parts in found.items()}
     totals["all"] = combined(list(totals.values()))
     rows = [(name, str(total.tokens), f"{total.kl:.4f}", f"{total.same_top:.1%}") for name, total in totals.items()]

@@ -1,1 +1,1 @@
-"""Tokens in, tokens out: continuous batching over paged KV and rows of recurrent state."""
+"""Tokens in, tokens out: continuous batching over paged KV and slots of recurrent state."""

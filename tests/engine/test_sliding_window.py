@@ -8,11 +8,11 @@ import pytest
 from ovserve.engine.handoff import RemoteWorkers
 from ovserve.graphs.batch import BLOCK_TOKENS, blocks_for, blocks_held
 from tests.support.engines import Link, complete, computed, loaded
-from tests.support.families import MIXED, WINDOW
+from tests.support.families import MISTRAL, MIXED, WINDOW
 from tests.support.models import random_tokens, reference_logits, top_logprobs, write_random_model
 from tests.support.scheduling import Machine, capacity
 
-CONFIGS = {"mixed": MIXED}
+CONFIGS = {"mixed": MIXED, "mistral": MISTRAL}
 
 
 def test_a_long_sequence_holds_only_a_windows_blocks():

@@ -6,11 +6,11 @@ import pytest
 from ovserve.engine.stored_model import StoredModel
 from ovserve.graphs.forms.eager import EagerForm
 from tests.support import example_family
-from tests.support.families import EXAMPLE, MIXED, WINDOW
+from tests.support.families import EXAMPLE, MINISTRAL, MISTRAL, MIXED, QWEN3_NEXT, WINDOW
 from tests.support.forms import EACH_ISA, cut, form_logits, max_error, stored_logits
 from tests.support.models import random_tokens, reference_logits, write_random_model
 
-CONFIGS = {"mixed": MIXED, "example": EXAMPLE}
+CONFIGS = {"mixed": MIXED, "example": EXAMPLE, "mistral": MISTRAL, "ministral": MINISTRAL, "qwen3-next": QWEN3_NEXT}
 TOKENS = random_tokens(390)
 # Prefill within the window, across it and past it, and decoding at the edges of the window and of blocks.
 PIECES = cut(TOKENS, 30, WINDOW - 1, WINDOW, WINDOW + 1, 78, 79, 80, 81, 370, 371)

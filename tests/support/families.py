@@ -18,3 +18,14 @@ EXAMPLE = _SMALL | {
         "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 10_000.0},
     },
 }
+MISTRAL = _SMALL | {"model_type": "mistral", "sliding_window": WINDOW}
+MINISTRAL = MISTRAL | {
+    "model_type": "ministral",
+    "head_dim": 16,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+QWEN3_NEXT = _SMALL | {"model_type": "qwen3_next", "head_dim": 32, "full_attention_interval": 2}
+QWEN3_NEXT |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+QWEN3_NEXT |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32}
+QWEN3_NEXT |= {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+QWEN3_NEXT |= {"shared_expert_intermediate_size": 64}

@@ -158,8 +158,8 @@ class CacheManager:
 
     def leaks(self) -> int:
         """References that no sequence or cached prefix accounts for. There are none between steps."""
-        holders: list[Sequence | Entry] = [*self._owners, *self.prefixes.entries]
-        owned = sum(len(each.slots) + sum(len(table.blocks) for table in each.tables.values()) for each in holders)
+        owners: list[Sequence | Entry] = [*self._owners, *self.prefixes.entries]
+        owned = sum(len(each.slots) + sum(len(table.blocks) for table in each.tables.values()) for each in owners)
         return self.pools.references - owned
 
     def _lacking(self, tables: Mapping[int, BlockTable], position: int, length: int) -> dict[int, int]:
@@ -193,9 +193,9 @@ class CacheManager:
                 return False
         return True
 
-    def _held_blocks(self, holders: list[Mapping[int, BlockTable]]) -> dict[int, set[int]]:
+    def _held_blocks(self, owners: list[Mapping[int, BlockTable]]) -> dict[int, set[int]]:
         return {
-            window: set[int]().union(*(list(tables[window].blocks) for tables in holders if tables))
+            window: set[int]().union(*(list(tables[window].blocks) for tables in owners if tables))
             for window in self.pools.blocks
         }
 

@@ -43,7 +43,7 @@ class GpuDevice(Device):
 
     @property
     def prefill_partitioned(self) -> bool:
-        """The kernels that read a prompt's cache whole need XMX, and float16."""
+        """The prefill kernels that read the cache whole need XMX, and float16."""
         return self.exact or not self.hardware.hw_matmul
 
     @property
