@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba.core import types
 
 from ovserve.graphs.kernels.compiler import Bytes, Kernel, Longs, at, callable_kernel
-from ovserve.graphs.kernels.emitter import I32, I64, Emitter, Value, emitted
+from ovserve.graphs.kernels.emitter import I8, I32, I64, Emitter, Value, emitted
 from ovserve.graphs.kernels.memory import reserve, round_up
 from ovserve.system import posix
 from ovserve.system.threads import ThreadPool
@@ -23,6 +23,9 @@ _MAX_ARGUMENTS = 20
 _COUNTER_STRIDE = 16  # two cache lines for each call, one for each of its counters
 _SPINS_BEFORE_YIELD = 200
 _SCRATCH_BYTES = 4 << 20
+# Prefill is about 6% slower on Zen 5 when a thread's stack pointer lies a few hundred bytes above the start of a
+# page. Where it lies depends on the Python code that led here, so each thread moves it to one place.
+_PAGE_BYTES, _STACK_OFFSET = 4096, 2944
 
 
 class Team:
@@ -126,6 +129,17 @@ def _wait(e: Emitter, spins: Value) -> None:
 
 
 @emitted()
+def _place_stack(e: Emitter) -> None:
+    """Moves the stack pointer down to `_STACK_OFFSET` in a page, until the calling function returns."""
+    builder, flag = e.builder, ir.IntType(1)
+    pointer = builder.ptrtoint(e.call("llvm.stacksave.p0", I8.as_pointer()).raw, I64)
+    distance = builder.and_(builder.sub(pointer, I64(_STACK_OFFSET)), I64(_PAGE_BYTES - 1))
+    gap = builder.alloca(I8, builder.add(distance, I64(1)))
+    volatile_write = builder.module.declare_intrinsic("llvm.memset", [gap.type, I64])  # or the gap would be removed
+    builder.call(volatile_write, [gap, I8(0), I64(1), flag(1)])
+
+
+@emitted()
 def _call(e: Emitter, call: Value, first: Value, last: Value, scratch: Value) -> None:
     # On x86-64 pointers travel as integers do, and a function ignores arguments past its own.
     address, *words = [(call + 8 * index).load(I64) for index in range(1 + _MAX_ARGUMENTS)]
@@ -137,6 +151,7 @@ def _call(e: Emitter, call: Value, first: Value, last: Value, scratch: Value) ->
 @cache
 def _work() -> Kernel:
     def work(calls: Longs, call_count: int, jobs: Longs, counters: Longs, scratch: Bytes, threads: int) -> None:
+        _place_stack()
         for index in range(call_count):
             total = jobs[index]
             claimed = at(counters, index * _COUNTER_STRIDE)
