@@ -12,7 +12,6 @@ from ovserve.graphs.forms.paged import PagedForm
 from ovserve.placement import gpus
 from ovserve.placement.canaries.script import full_script
 from ovserve.placement.devices.gpu import GpuDevice
-from ovserve.placement.gpus import find_gpu
 from ovserve.placement.sizes import _measure_stage
 from tests.support.gpu import ARC_A770, ARC_B580, emulated
 from tests.support.hub import run_cli
@@ -30,7 +29,7 @@ def first_of_each_kind(source):
         if (size := _measure_stage(model, stage, stored.weights(stage.name))).kind not in found:
             before, compiled = (
                 gpus.used_memory(gpu),
-                CompiledStage(stored, stage, GpuDevice(False, find_gpu("GPU")).target(), PagedForm(model)),
+                CompiledStage(stored, stage, GpuDevice(False, gpu).target(), PagedForm(model)),
             )
             share = (gpus.used_memory(gpu) - before) / (size.dense + size.experts)
             inputs = [np.zeros((len(step.batch.tokens), model.hidden), np.float32) for step in script.steps]
@@ -62,8 +61,8 @@ def test_each_kind_of_stage_compiles_with_its_experts_fused_and_takes_every_step
     for ops, share, size in found.values():
         routed = len(size.stage.layers) * (name != "toy")
         assert (ops["moe_3gemm_fused_compressed"], ops["moe_router_fused"], size.fusable) == (routed, routed, True)
-        assert (ops["paged_attention"], ops["RoPE"]) == (size.attention_layers, 2 * size.attention_layers)
-        assert ops["paged_gated_delta_net"] == size.delta_layers
+        assert (ops["paged_attention"], ops["RoPE"]) == (len(size.attentions), 2 * len(size.attentions))
+        assert ops["paged_gated_delta_net"] == len(size.delta_nets)
         assert name != "35B-A3B" or share == pytest.approx(1, rel=0.05)
 
 
