@@ -2,6 +2,7 @@
 
 import copy
 import json
+from zlib import crc32
 
 import pytest
 import schemathesis
@@ -12,6 +13,7 @@ from tests.support.models import user
 from tests.support.server import served
 
 CHAT = "/v1/chat/completions"
+SHORT_CHAT = {"model": "dense", "messages": user("Count from 1 to 3")}
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +37,7 @@ def aimed_at_the_model(description):
     return description
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [4, pytest.param(40, marks=pytest.mark.slow)])
 def test_no_generated_request_gets_a_server_error(server, examples):
     schema = schemathesis.openapi.from_dict(aimed_at_the_model(server.fetch("/openapi.json")[1]))
     schema.validate()
@@ -52,6 +54,14 @@ def test_no_generated_request_gets_a_server_error(server, examples):
             suppress_health_check=list(HealthCheck),
         )
         def check(case):
+            send(case)
+            # Among hundreds of fields one is nearly always refused, so a valid chat gets a few of them, one at a time.
+            if case.path in (CHAT, "/api/chat") and isinstance(body := case.body, dict):
+                for name in sorted(body, key=lambda name: crc32(f"{name}{len(body)}".encode(errors="replace")))[:3]:
+                    case.body = SHORT_CHAT | {name: body[name]}
+                    send(case)
+
+        def send(case):
             response = case.call(base_url=f"http://{server.address}", timeout=120)
             if response.status_code >= 500 or b"server_error" in response.content:
                 failures[case.path, response.text] = case.body
