@@ -223,7 +223,7 @@ def test_a_cache_commits_only_the_entries_in_use():
 
 def test_a_models_caches_commit_as_they_fill(pulled):
     with ovserve.LLM("toy", device="CPU", memory_limit="2GiB") as llm:
-        caches = [table.storage for table in llm._model.engine._runner.tables.values()]
+        caches = [tensor.storage for tensor in llm._model.engine._runner.caches.values()]
         idle = sum(map(committed, caches))
         llm.complete(list(range(1000)), max_tokens=2)
         assert idle < sum(map(committed, caches)) < sum(cache.nbytes for cache in caches) / 20
