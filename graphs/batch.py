@@ -9,6 +9,8 @@ BLOCK_TOKENS = 32
 PARTITION_TOKENS = 256
 # This slot of recurrent state is never written. A new sequence reads it, so no slot needs clearing.
 ZERO_SLOT = 0
+# The arrays of a batch that a recurrent op takes, in the order that our kernels do.
+STATE_INDICES = ("begins", "past", "slots", "slot_begins", "intervals")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ovserve.graphs.batch import Batch, Capacity
+from ovserve.graphs.batch import STATE_INDICES, Batch, Capacity
 from ovserve.graphs.forms.cpu_attention import CpuAttention, KVCache
 from ovserve.graphs.forms.cpu_buffers import Activation, Rows, Workspace
 from ovserve.graphs.forms.cpu_experts import CpuExperts
@@ -13,8 +13,6 @@ from ovserve.graphs.kernels.memory import Cache, reserve
 from ovserve.graphs.kernels.program import Argument, Program
 from ovserve.graphs.specs import ActivationName, Attention, DeltaNet, Experts, Rope
 from ovserve.graphs.weights import Matrix, Tensor
-
-_STATE_INDICES = ("begins", "past", "slots", "slot_begins", "intervals")
 
 
 class CpuForm:
@@ -30,7 +28,7 @@ class CpuForm:
         self._picked = Rows(capacity.step_tokens, program.count(), program.count())
         self._sequences = program.count()
         longest = 2 * (capacity.sequences + capacity.step_tokens) + 1
-        self._indices = {name: reserve((longest,), np.int32) for name in (*_STATE_INDICES, "picked")}
+        self._indices = {name: reserve((longest,), np.int32) for name in (*STATE_INDICES, "picked")}
         # The layers that have one spec share its tables, which are filled once for each step.
         self._angles: dict[Rope, np.ndarray] = {}
         self._attentions: dict[Attention, CpuAttention] = {}
@@ -161,7 +159,7 @@ class CpuForm:
         state = Cache.reserve((slots, *delta_net.state_shape(spec.value_heads, *sizes)), np.float32)
         self.state_caches[layer] = history, state
         mixed = (self._buffer((all_heads, max_tokens, delta_net.head_pitch(*sizes)), np.float32), max_tokens)
-        indices = [self._indices[name] for name in _STATE_INDICES]
+        indices = [self._indices[name] for name in STATE_INDICES]
         common: tuple[Argument, ...] = (*indices, spec.key_heads, spec.value_heads)
 
         taps = weights.convolution.values[:, 0].T.copy()

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ovserve.common.config import EngineConfig
+from ovserve.engine.cache.pools import BlockCounts
 from ovserve.graphs.batch import BLOCK_TOKENS, PARTITION_TOKENS, Capacity, PoolSize, blocks_for, blocks_held
 from ovserve.placement.devices.gpu import GpuDevice
-from ovserve.placement.footprint import BlockCounts, Footprint, keys_bytes, state_bytes
+from ovserve.placement.footprint import Footprint, keys_bytes, state_bytes
 from ovserve.placement.sizes import ModelSize, StageSize
 
 SHORTEST_CONTEXT, WORKING_CONTEXT = 512, 32_768
@@ -127,7 +128,7 @@ class Preallocated:
         # A card's memory has no other use, but an integrated GPU's is the system's.
         context = demand.wanted_context if self.device.hardware.shares_ram else demand.longest_context
         wanted = sys.maxsize if limit else own.caches_and_scratch(demand.blocks(context), 1) + _PREALLOCATED_BYTES
-        wanted = min(max(wanted, demand.working(own)), max((granted or sys.maxsize) - own.fixed, demand.working(own)))
+        wanted = max(min(wanted, (granted or sys.maxsize) - own.fixed), demand.working(own))
         budgets = [(self.in_ram, ram_room), (own, min(self.device.usable_memory - own.fixed, wanted))]
         return budgets + ([(replace(self._whole, attention=0), limit)] if limit else [])
 

@@ -1,15 +1,13 @@
 """What some stages ask of one memory."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ovserve.engine.cache.pools import BlockCounts
 from ovserve.graphs.batch import BLOCK_TOKENS
 from ovserve.graphs.specs import Attention, DeltaNet
 from ovserve.placement.devices.device import Device
 from ovserve.placement.sizes import StageSize
-
-BlockCounts = Mapping[int, int]  # by window
 
 
 @dataclass(frozen=True)

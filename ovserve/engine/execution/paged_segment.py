@@ -6,13 +6,11 @@ from ovserve.engine.execution.paged_cache import Cache, Target, is_cache
 from ovserve.engine.stored_model import StoredModel
 from ovserve.errors import ModelError, reason_for
 from ovserve.graphs.architecture import Architecture
-from ovserve.graphs.batch import BLOCK_TOKENS, Batch, BlockTables, Capacity
+from ovserve.graphs.batch import BLOCK_TOKENS, STATE_INDICES, Batch, BlockTables, Capacity
 from ovserve.graphs.forms.graph import angle_inputs
 from ovserve.graphs.forms.paged import PagedForm, table_inputs
 from ovserve.graphs.runtime import core, ov
 from ovserve.graphs.stages import Stage
-
-_INDICES = ("begins", "past", "slots", "slot_begins", "intervals", "picked")
 
 
 class CompileError(ModelError):
@@ -45,7 +43,7 @@ class PagedSegment:
         self.caches = {(cache.part, cache.layer): cache.common() for cache in caches}
 
     def forward(self, batch: Batch, hidden: np.ndarray) -> tuple[np.ndarray, ...]:
-        arrays = {name: getattr(batch, name) for name in _INDICES}
+        arrays = {name: getattr(batch, name) for name in (*STATE_INDICES, "picked")}
         arrays["hidden"] = hidden.reshape(len(hidden), *PagedForm.middle_axes, -1)
         for window, tables in batch.tables.items():
             lengths = tables.past + np.diff(batch.begins)
